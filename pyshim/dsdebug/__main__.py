@@ -1,0 +1,25 @@
+"""Starts dsdebug as `python -m dsdebug`, or by this file's path where it is not installed."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    if sys.version_info[:2] < (3, 10):
+        sys.exit(f"dsdebug: needs Python 3.10 or later; {sys.executable} is {sys.version.split()[0]}.")
+    package = os.path.dirname(os.path.abspath(__file__))
+    # A random.py in the working folder must not stand in for the standard library's.
+    sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd(), package)]
+    if os.path.isdir(os.path.join(package, "_libs")):
+        sys.path.insert(0, os.path.join(package, "_libs"))
+    if not __package__:
+        from importlib import util
+
+        spec = util.spec_from_file_location("dsdebug", os.path.join(package, "__init__.py"))
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules["dsdebug"] = util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["dsdebug"])
+
+    from dsdebug.cli import main
+
+    sys.exit(main())

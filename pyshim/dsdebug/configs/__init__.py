@@ -1,0 +1,1 @@
+"""Debug configs made from scripts, and checks of DeepSpeed configs."""

@@ -1,0 +1,31 @@
+"""The one shape that every answer of dsdebug takes."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    summary: str
+    ranks: tuple[int, ...] = ()
+    evidence: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+
+
+def findings_json(findings: Iterable[Finding]) -> str:
+    return json.dumps({"findings": [asdict(finding) for finding in findings]}, indent=2)
+
+
+def findings_text(findings: Iterable[Finding]) -> str:
+    lines = []
+    for finding in findings:
+        lines.append(f"dsdebug: {finding.summary} [{finding.id}]")
+        lines += [f"  {line}" for line in finding.evidence]
+        lines += [f"  Try: {line}" for line in finding.advice]
+    return "\n".join(lines)

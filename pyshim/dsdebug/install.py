@@ -1,0 +1,12 @@
+"""Where this copy of dsdebug lives, for the processes that it starts."""
+
+import os
+import sys
+
+PACKAGE_FOLDER = os.path.dirname(os.path.abspath(__file__))
+HOOK_FOLDER = os.path.join(PACKAGE_FOLDER, "rank", "hook")
+
+
+def own_command(python: str = sys.executable) -> list[str]:
+    """A command that runs this very copy, whether or not `python` has dsdebug installed."""
+    return [python, os.path.join(PACKAGE_FOLDER, "__main__.py")]

@@ -1,0 +1,1 @@
+"""A running job: its supervisor, its registry and the protocol that reaches them."""

@@ -1,0 +1,1 @@
+"""DeepSpeed's flags, hostfiles and devices, turned into a launch plan."""
