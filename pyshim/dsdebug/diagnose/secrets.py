@@ -1,0 +1,89 @@
+"""Keeps the values of secret variables and flags out of reports."""
+
+import re
+from collections.abc import Iterable
+
+HIDDEN = "<hidden>"
+
+_SECRET_ENDINGS = (
+    "password", "passwd", "passphrase", "secret", "secrets", "credential", "credentials",
+    "apikey", "accesskey", "secretkey", "privatekey", "authkey",
+)  # fmt: skip
+_SECRET_LAST_WORDS = frozenset({"pass", "pat", "auth", "authorization", "cookie", "webhook", "dsn", "jwt"})
+# In training code most tokens are pieces of text, and most keys are column names.
+_TEXT_TOKEN_WORDS = frozenset(
+    "added assistant audio beg begin bos class cls delimiter end eod eoi eos eot first im image img "
+    "last mask max min new next num pad padding patch per placeholder prefix prompt response sep special "
+    "split start step stop suffix tag text think tool trigger unk video vision".split()
+)
+_SECRET_KEY_WORDS = frozenset(
+    "access account anthropic api app auth aws azure client comet deploy encryption gemini hf licence "
+    "license master ngc openai private secret service signing ssh storage subscription wandb".split()
+)
+# A name that ends like this says where a secret is, or whether to use one.
+_HARMLESS_LAST_WORDS = frozenset({"dir", "file", "folder", "path", "name", "helper", "env", "var"})
+_SWITCH_VALUES = frozenset({"true", "false", "none", "null", ""})
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|(?i:(?:bearer|basic|token) +)?[^\s"'&]+)"""
+_NAMED_VALUE = re.compile(
+    r"(?<![\w.-])(?:(?P<flag>--[\w.-]{1,80})(?:[\"'], *| +)(?![\"']?--)"
+    r"|(?P<name>[\w.-]{1,80})(?:[\"']? *= *|[\"']: *|: +| \.{3,} ))"
+)
+_VALUE_AT = re.compile(_VALUE)
+_URL_LOGIN = re.compile(r"(?<=://)(?:(?P<user>[^\s/:@]{0,200}:)[^\s/]{1,500}|[^\s/:@]{20,500})(?=@)")
+_URL_SIGNATURE = re.compile(r"(?i)([?&](?:sig|signature|x-amz-signature|x-goog-signature|key)=)[^\s&\"']+")
+_KNOWN_TOKEN = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"|sk-[\w-]{20,}|xox[abp]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16})"
+)
+
+
+def looks_secret(name: str) -> bool:
+    """Whether a variable, flag or key of this name is likely to hold a credential."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    if not words or words[-1] in _HARMLESS_LAST_WORDS:
+        return False
+    *before, last = words
+    if last in _SECRET_LAST_WORDS:
+        return last != "pass" or name.isupper()
+    if any(word.endswith(_SECRET_ENDINGS) for word in words):
+        return True
+    if last.endswith("token"):
+        return _TEXT_TOKEN_WORDS.isdisjoint([*before, last.removesuffix("token")])
+    if "key" in words:
+        return not _SECRET_KEY_WORDS.isdisjoint(words[: words.index("key")])
+    return "webhook" in words or (last == "pwd" and bool(before))
+
+
+def redact_text(text: str) -> str:
+    """Hides `NAME=value`, `--flag value` and `"name": "value"` secrets, logins in URLs and known tokens."""
+    pieces, copied = [], 0
+    for match in _NAMED_VALUE.finditer(text):
+        if match.start() < copied or not looks_secret(match["flag"] or match["name"]):
+            continue
+        value = _VALUE_AT.match(text, match.end())
+        if value and value[0].strip("\"',)").lower() not in _SWITCH_VALUES:
+            quote = value[0][0] if value[0][0] in "\"'" else ""
+            pieces += [text[copied : match.end()], quote, HIDDEN, quote]
+            copied = value.end()
+    text = "".join(pieces) + text[copied:]
+    text = _URL_LOGIN.sub(lambda login: (login["user"] or "") + HIDDEN, text)
+    return _KNOWN_TOKEN.sub(HIDDEN, _URL_SIGNATURE.sub(rf"\1{HIDDEN}", text))
+
+
+def redact_argv(argv: Iterable[str]) -> list[str]:
+    """The same for a list of arguments, where a value may hold spaces."""
+    shown = []
+    after_secret_flag = False
+    for word in argv:
+        name, equals, value = word.partition("=")
+        is_name = re.fullmatch(r"[\w.+-]+", name) is not None
+        if after_secret_flag and not word.startswith("--") and word.lower() not in _SWITCH_VALUES:
+            shown.append(HIDDEN)
+        elif equals and is_name and looks_secret(name) and value.lower() not in _SWITCH_VALUES:
+            shown.append(f"{name}={HIDDEN}")
+        else:
+            shown.append(redact_text(word))
+        after_secret_flag = word.startswith("-") and not equals and is_name and looks_secret(word)
+    return shown
