@@ -12,13 +12,87 @@ _SECRET_ENDINGS = (
 _SECRET_LAST_WORDS = frozenset({"pass", "pat", "auth", "authorization", "cookie", "webhook", "dsn", "jwt"})
 # In training code most tokens are pieces of text, and most keys are column names.
 _TEXT_TOKEN_WORDS = frozenset(
-    "added assistant audio beg begin bos class cls delimiter end eod eoi eos eot first im image img "
-    "last mask max min new next num pad padding patch per placeholder prefix prompt response sep special "
-    "split start step stop suffix tag text think tool trigger unk video vision".split()
+    [
+        "added",
+        "assistant",
+        "audio",
+        "beg",
+        "begin",
+        "bos",
+        "class",
+        "cls",
+        "delimiter",
+        "end",
+        "eod",
+        "eoi",
+        "eos",
+        "eot",
+        "first",
+        "im",
+        "image",
+        "img",
+        "last",
+        "mask",
+        "max",
+        "min",
+        "new",
+        "next",
+        "num",
+        "pad",
+        "padding",
+        "patch",
+        "per",
+        "placeholder",
+        "prefix",
+        "prompt",
+        "response",
+        "sep",
+        "special",
+        "split",
+        "start",
+        "step",
+        "stop",
+        "suffix",
+        "tag",
+        "text",
+        "think",
+        "tool",
+        "trigger",
+        "unk",
+        "video",
+        "vision",
+    ]
 )
 _SECRET_KEY_WORDS = frozenset(
-    "access account anthropic api app auth aws azure client comet deploy encryption gemini hf licence "
-    "license master ngc openai private secret service signing ssh storage subscription wandb".split()
+    [
+        "access",
+        "account",
+        "anthropic",
+        "api",
+        "app",
+        "auth",
+        "aws",
+        "azure",
+        "client",
+        "comet",
+        "deploy",
+        "encryption",
+        "gemini",
+        "hf",
+        "licence",
+        "license",
+        "master",
+        "ngc",
+        "openai",
+        "private",
+        "secret",
+        "service",
+        "signing",
+        "ssh",
+        "storage",
+        "subscription",
+        "wandb",
+    ]
 )
 # A name that ends like this says where a secret is, or whether to use one.
 _HARMLESS_LAST_WORDS = frozenset({"dir", "file", "folder", "path", "name", "helper", "env", "var"})
