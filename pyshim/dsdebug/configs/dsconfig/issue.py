@@ -1,0 +1,101 @@
+"""Something wrong with a config, and the changes that would put it right."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from dsdebug.configs.dsconfig.schema import KeyPath
+from dsdebug.diagnose.findings import Severity
+
+AUTO = "auto"  # Hugging Face fills this in before DeepSpeed sees it, so it stands for any value.
+MAX_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class Set:
+    path: KeyPath
+    value: Any
+
+
+@dataclass(frozen=True)
+class Move:
+    """Renames a key, or takes it to another block."""
+
+    path: KeyPath
+    to: KeyPath
+
+
+@dataclass(frozen=True)
+class Remove:
+    path: KeyPath
+
+
+@dataclass(frozen=True)
+class Edit:
+    start: int
+    end: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A fix of the text itself, which no path can name."""
+
+    title: str
+    edits: tuple[Edit, ...]
+
+
+Fix = Set | Move | Remove | Rewrite
+
+
+@dataclass(frozen=True)
+class Issue:
+    id: str
+    severity: Severity
+    path: KeyPath
+    summary: str
+    fixes: tuple[Fix, ...] = ()
+    advice: tuple[str, ...] = ()
+    on_value: bool = False  # whether the value is at fault, not the key
+
+
+def shown(value: Any) -> str:
+    """A user's value on one short line, safe to print."""
+    text = json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace").decode()
+    return text if len(text) <= MAX_SHOWN else text[:MAX_SHOWN] + "..."
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(key if key.isidentifier() and len(key) <= MAX_SHOWN else shown(key) for key in path)
+
+
+def place(block: KeyPath) -> str:
+    return f"in {dotted(block)}" if block else "at the top level"
+
+
+def describe(fix: Fix) -> str:
+    if isinstance(fix, Rewrite):
+        return fix.title
+    if isinstance(fix, Set):
+        return f"Set {dotted(fix.path)} to {shown(fix.value)}"
+    if isinstance(fix, Remove):
+        return f"Remove {dotted(fix.path)}"
+    if fix.path[:-1] == fix.to[:-1]:
+        return f"Rename it to {fix.to[-1]}"
+    return f"Move it to {dotted(fix.to)}" if fix.to[:-1] else f"Move it to the top level, as {fix.to[0]}"
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:
+    """The known word that `word` is most likely a misspelling of."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    matches = get_close_matches(word[:MAX_SHOWN].lower(), by_lower_case, 1, cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def value_at(config: Any, path: KeyPath) -> Any:
+    """None where the config has nothing."""
+    for key in path:
+        config = config.get(key) if isinstance(config, dict) else None
+    return config

@@ -1,0 +1,49 @@
+"""Tells a DeepSpeed config from other JSON by its content, since their names say little."""
+
+import re
+
+from dsdebug.configs.dsconfig.issue import nearest
+from dsdebug.configs.dsconfig.keys import is_remark
+from dsdebug.configs.dsconfig.schema import snapshot
+from dsdebug.configs.jsonc import Member, Node
+
+# Keys that no other tool uses. train_batch_size, fp16 and optimizer are in many trainers' settings.
+_OWN_KEYS = (
+    "zero_optimization",
+    "train_micro_batch_size_per_gpu",
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "zero_allow_untested_optimizer",
+    "prescale_gradients",
+    "flops_profiler",
+)
+_HINT = re.compile("zero_?opt|batch_size|fp16|bf16|" + "|".join(_OWN_KEYS), re.IGNORECASE)
+_MAX_KEYS = 200
+
+
+def may_be_config(text: str) -> bool:
+    """A quick look that spares most files the parsing."""
+    return _HINT.search(text) is not None
+
+
+def is_config(root: Node | None) -> bool:
+    if root is None or len(root.members) > _MAX_KEYS:
+        return False
+    members = [member for member in root.members if member.value and not is_remark(member.key)]
+    own = sum(map(_is_own, members))
+    known = sum(_is_known(member) or _is_own(member) for member in members)
+    if own:
+        return known * 3 >= len(members)
+    return root.get("train_batch_size") is not None and known * 3 > len(members) * 2
+
+
+def _is_own(member: Member) -> bool:
+    if member.key in ("fp16", "bf16"):
+        return member.value is not None and member.value.get("enabled") is not None
+    return nearest(member.key, _OWN_KEYS, 0.88) is not None
+
+
+def _is_known(member: Member) -> bool:
+    option = snapshot().root.keys.get(member.key)
+    is_block = member.value is not None and member.value.kind == "object"
+    return option is not None and (is_block or not option.keys)
