@@ -1,0 +1,73 @@
+# Every target sets up what it needs, and does nothing twice.
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+PYTHON ?= python3
+
+VENV := .venv/.installed
+NODE := node_modules/.installed
+VSIX := dist/dsdebug.vsix
+
+.PHONY: test lint demo dist wheel vsix extension screenshot bench system shm-op clean
+.NOTPARALLEL:
+
+test: system shm-op lint
+	pytest -n 2 $(ARGS)
+
+lint: $(VENV) $(NODE)
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+	npm run --silent lint
+
+demo: shm-op
+	cd examples && dsdebug --num_gpus 2 --at train.py:$$(grep -n '# @backward' train.py | cut -d: -f1) \
+		--print step --print loss train.py --deepspeed zero3.json
+	$(MAKE) vsix
+	@printf '%s\n' '' 'Now in the editor:' \
+		'  code --install-extension $(VSIX)' \
+		'  code examples' \
+		'Set a breakpoint in the loop of train.py and press F5.'
+
+dist: wheel vsix
+
+wheel: $(VENV)
+	python -m build --wheel --outdir dist
+
+vsix: extension
+	mkdir -p $(dir $(VSIX))
+	npm run --silent package -- --out $(VSIX)
+
+extension: $(VENV) $(NODE)
+	python scripts/bundle.py
+	npm run --silent build
+
+# The README's picture, taken by the first VS Code journey.
+screenshot: system shm-op $(NODE)
+	pytest tests/vscode -m vscode
+	cp test-results/vscode/debugging.png docs/images/debugging.png
+
+bench: shm-op
+	python benchmarks/run.py $(ARGS)
+
+system:
+	scripts/install-tools.sh
+
+# DeepSpeed compiles this op on its first CPU run. A test that ended that build would leave a lock for all others.
+shm-op: $(VENV)
+	python -c 'import deepspeed.comm.torch as comm; comm.build_shm_op()'
+
+# Left to itself, pip would choose the newest torch, which is not the one that the tests are written for.
+$(VENV): pyproject.toml
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet torch==2.13.0
+	.venv/bin/pip install --quiet --editable '.[examples,dev]'
+	touch $@
+
+$(NODE): package-lock.json
+	@node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)' || \
+		{ echo 'The extension needs Node.js 20 or later on PATH.' >&2; exit 1; }
+	npm ci --ignore-scripts
+	touch $@
+
+clean:
+	rm -rf bundled dist out test-results

@@ -1,0 +1,76 @@
+/** The language server's client. The server starts with the first file or command that needs it. */
+
+import * as vscode from "vscode";
+import { ExecuteCommandRequest, LanguageClient, RevealOutputChannelOn } from "vscode-languageclient/node";
+import type { Cli } from "./cli";
+import { log, messageOf } from "./messages";
+import { folderOf, onEnvironmentChange } from "./workspace";
+
+const DOCUMENTS = [
+  { scheme: "file", language: "json" },
+  { scheme: "file", language: "jsonc" },
+  { scheme: "file", language: "shellscript" },
+  { scheme: "file", pattern: "**/*.conf" },
+];
+
+export class LanguageServer implements vscode.Disposable {
+  private client: Promise<LanguageClient> | undefined;
+  private readonly subscriptions = vscode.Disposable.from(
+    vscode.workspace.onDidOpenTextDocument((document) => {
+      this.startFor([document]);
+    }),
+    onEnvironmentChange(() => {
+      void this.stop().then(() => {
+        this.startFor(vscode.workspace.textDocuments);
+      });
+    }),
+  );
+
+  constructor(private readonly cli: Cli) {
+    this.startFor(vscode.workspace.textDocuments);
+  }
+
+  dispose(): void {
+    this.subscriptions.dispose();
+    void this.stop();
+  }
+
+  async execute<T>(name: string, argument: object): Promise<T> {
+    const client = await this.started();
+    const request = { command: `dsdebug.server.${name}`, arguments: [argument] };
+    return (await client.sendRequest(ExecuteCommandRequest.type, request)) as T;
+  }
+
+  /** Opening a JSON file is no request to debug, so a failure here goes to the log alone. */
+  private startFor(documents: readonly vscode.TextDocument[]): void {
+    if (!documents.some((document) => vscode.languages.match(DOCUMENTS, document))) return;
+    this.started().catch((error: unknown) => {
+      log.warn(`The language server did not start: ${messageOf(error)}`);
+    });
+  }
+
+  private started(): Promise<LanguageClient> {
+    return (this.client ??= this.start().catch((error: unknown) => {
+      this.client = undefined;
+      throw error;
+    }));
+  }
+
+  private async start(): Promise<LanguageClient> {
+    const server = await this.cli.invocation(["lsp"], { folder: folderOf() });
+    const client = new LanguageClient("dsdebug", "DeepSpeed Debugger", server, {
+      documentSelector: DOCUMENTS,
+      initializationOptions: { clientCommands: true },
+      outputChannel: log,
+      revealOutputChannelOn: RevealOutputChannelOn.Never,
+    });
+    await client.start();
+    return client;
+  }
+
+  private async stop(): Promise<void> {
+    const stopping = this.client;
+    this.client = undefined;
+    await stopping?.then((client) => client.dispose()).catch(() => undefined);
+  }
+}

@@ -1,0 +1,70 @@
+/** The `deepspeed` debug type: completes a configuration and starts the adapter. */
+
+import * as path from "node:path";
+import * as vscode from "vscode";
+import type { Cli } from "./cli";
+import { findInterpreter } from "./interpreter";
+import { command, reportingErrors } from "./messages";
+import { type Attachment, pickAttachment } from "./picker";
+import { DEBUG_TYPE } from "./session";
+import { folderOf } from "./workspace";
+
+type Folder = vscode.WorkspaceFolder | undefined;
+
+interface Configuration extends vscode.DebugConfiguration, Attachment {
+  python?: string | string[];
+  program?: string;
+}
+
+export function registerDebugger(cli: Cli): vscode.Disposable[] {
+  return [
+    vscode.debug.registerDebugConfigurationProvider(DEBUG_TYPE, {
+      resolveDebugConfiguration: (_folder, configuration) =>
+        reportingErrors(() => (configuration.request ? configuration : { ...currentFile(), ...configuration })),
+      resolveDebugConfigurationWithSubstitutedVariables: (folder, configuration) =>
+        reportingErrors(() => complete(cli, folder, configuration)),
+    }),
+    vscode.debug.registerDebugAdapterDescriptorFactory(DEBUG_TYPE, {
+      createDebugAdapterDescriptor(session) {
+        const [python = ""] = pythonWords(session.configuration);
+        const { command, args, options } = cli.invocationWith(python, ["dap"], session.workspaceFolder);
+        return new vscode.DebugAdapterExecutable(command, args, options);
+      },
+    }),
+    command("dsdebug.attach", () =>
+      vscode.debug.startDebugging(folderOf(), { type: DEBUG_TYPE, request: "attach", name: "DeepSpeed: attach" }),
+    ),
+  ];
+}
+
+/** What F5 does with no launch.json. */
+function currentFile(): Configuration {
+  const document = vscode.window.activeTextEditor?.document;
+  if (document?.languageId !== "python") {
+    throw new Error('Open the training script and press F5, or run "Generate DeepSpeed debug config".');
+  }
+  return { type: DEBUG_TYPE, request: "launch", name: path.basename(document.fileName), program: "${file}" };
+}
+
+function pythonWords({ python }: Configuration): string[] {
+  return python === undefined ? [] : [python].flat();
+}
+
+async function complete(cli: Cli, folder: Folder, given: Configuration): Promise<Configuration | undefined> {
+  const [configured, ...pythonArgs] = pythonWords(given);
+  const python = await findInterpreter(folder, configured);
+  const workspaceFolder = folder?.uri.fsPath;
+  const configuration: Configuration = {
+    internalConsoleOptions: given.console === "internalConsole" ? "openOnSessionStart" : "neverOpen",
+    ...given,
+    python: pythonArgs.length ? [python, ...pythonArgs] : python,
+    workspaceFolder,
+  };
+  if (given.request === "launch") {
+    const cwd = workspaceFolder ?? (given.program && path.dirname(given.program));
+    return { console: "integratedTerminal", cwd, ...configuration };
+  }
+  if (given.job) return configuration;
+  const attachment = await pickAttachment(cli, { folder, python }, given);
+  return attachment && { ...configuration, ...attachment };
+}

@@ -1,0 +1,135 @@
+/** From a launch script to a debug configuration: the questions around the language server's answers. */
+
+import * as vscode from "vscode";
+import type { LanguageServer } from "./client";
+import { command, log, reportingErrors } from "./messages";
+import { DEBUG_TYPE } from "./session";
+import { count, withoutIcons, withoutLinks } from "./text";
+import { folderOf } from "./workspace";
+
+interface Request {
+  workspace: string;
+  path: string;
+  line?: number;
+  values?: Record<string, string>;
+  ranks?: number;
+}
+
+interface Generated {
+  configurations: vscode.DebugConfiguration[];
+  inputs: { id: string; description: string }[];
+  notes: string[];
+  ranks: number | null;
+  warnings: string[];
+}
+
+const TITLE = "Generate DeepSpeed debug config";
+const FEWER_RANKS = [2, 1];
+
+export function registerGenerator(server: LanguageServer): vscode.Disposable[] {
+  return [
+    command("dsdebug.generate", (script?: vscode.Uri) => generate(server, script)),
+    command("dsdebug.debugLaunch", (place: { path: string; line: number }) => debugLaunch(server, place)),
+    vscode.debug.registerDebugConfigurationProvider(
+      DEBUG_TYPE,
+      {
+        provideDebugConfigurations: (folder) =>
+          folder &&
+          reportingErrors(() =>
+            server.execute<vscode.DebugConfiguration[]>("configurations", { workspace: folder.uri.fsPath }),
+          ),
+      },
+      vscode.DebugConfigurationProviderTriggerKind.Dynamic,
+    ),
+  ];
+}
+
+async function generate(server: LanguageServer, script: vscode.Uri | undefined): Promise<void> {
+  const folder = requireFolder(script);
+  const workspace = folder.uri.fsPath;
+  const path = script?.fsPath ?? (await pickScript(server, folder));
+  const answered = path && (await askValues(server, { workspace, path }));
+  const request = answered && (await pickRanks(server, ...answered));
+  if (!request) return;
+
+  await save(vscode.Uri.joinPath(folder.uri, ".vscode", "launch.json").fsPath);
+  const written = await server.execute<{ path: string; names: string[]; line: number }>("write", request);
+  const selection = new vscode.Range(written.line, 0, written.line, 0);
+  await vscode.window.showTextDocument(vscode.Uri.file(written.path), { selection });
+  const [name] = written.names;
+  if (!name) return;
+  const message = [`"${name}" is in launch.json.`, ...answered[1].notes].join(" ");
+  void vscode.window
+    .showInformationMessage(withoutLinks(message), "Start Debugging")
+    .then((choice) => choice && vscode.debug.startDebugging(folder, name));
+}
+
+/** The "Debug" CodeLens: runs one launch line, and writes nothing. */
+async function debugLaunch(server: LanguageServer, place: { path: string; line: number }): Promise<void> {
+  const folder = requireFolder(vscode.Uri.file(place.path));
+  const [, generated] = (await askValues(server, { workspace: folder.uri.fsPath, ...place })) ?? [];
+  const configuration = generated?.configurations[0];
+  if (configuration) await vscode.debug.startDebugging(folder, configuration);
+}
+
+function requireFolder(uri: vscode.Uri | undefined): vscode.WorkspaceFolder {
+  const folder = folderOf(uri);
+  if (!folder) throw new Error("Open the project's folder first: debug configurations belong to one.");
+  return folder;
+}
+
+/** The server reads files from disk. */
+async function save(path: string): Promise<void> {
+  await vscode.workspace.textDocuments.find((document) => document.isDirty && document.fileName === path)?.save();
+}
+
+async function pickScript(server: LanguageServer, folder: vscode.WorkspaceFolder): Promise<string | undefined> {
+  const current = vscode.window.activeTextEditor?.document.fileName;
+  const items = server
+    .execute<{ path: string; label: string }[]>("scripts", { workspace: folder.uri.fsPath })
+    .then((scripts) => [
+      ...scripts
+        .sort((a, b) => Number(b.path === current) - Number(a.path === current))
+        .map(({ path, label }) => ({ path, label: withoutIcons(label) })),
+      { path: undefined, label: "$(folder-opened) Another file…" },
+    ]);
+  const picked = await vscode.window.showQuickPick(items, { title: TITLE, placeHolder: "The script that starts your job" });
+  if (!picked || picked.path) return picked?.path;
+  return (await vscode.window.showOpenDialog({ title: TITLE, defaultUri: folder.uri }))?.[0]?.fsPath;
+}
+
+/** One value can settle others, or bring a new question, so each is followed by a fresh answer. */
+async function askValues(server: LanguageServer, start: Request): Promise<[Request, Generated] | undefined> {
+  await save(start.path);
+  const values: Record<string, string> = {};
+  const request = { ...start, values };
+  for (;;) {
+    const generated = await server.execute<Generated>("generate", request);
+    const input = generated.inputs.find(({ id }) => !Object.hasOwn(values, id));
+    if (!input) {
+      for (const note of generated.notes) log.info(note);
+      return [request, generated];
+    }
+    const prompt = withoutLinks(input.description);
+    const value = await vscode.window.showInputBox({ title: `Value of ${input.id}`, prompt, ignoreFocusOut: true });
+    if (value === undefined) return undefined;
+    values[input.id] = value;
+  }
+}
+
+async function pickRanks(server: LanguageServer, request: Request, generated: Generated): Promise<Request | undefined> {
+  const own = generated.ranks;
+  const fewer = FEWER_RANKS.filter((ranks) => own === null || ranks < own);
+  if (!fewer.length) return request;
+  const item = (label: string, { warnings }: Generated, ranks?: number) => ({
+    label,
+    ranks,
+    detail: warnings.length ? `$(warning) ${withoutIcons(warnings.join(" "))}` : undefined,
+  });
+  const items = [item(own === null ? "As many ranks as the script starts" : `${own} ranks, as in the script`, generated)];
+  for (const ranks of fewer) {
+    items.push(item(count(ranks, "rank"), await server.execute<Generated>("generate", { ...request, ranks }), ranks));
+  }
+  const picked = await vscode.window.showQuickPick(items, { title: TITLE, placeHolder: "Fewer ranks start sooner" });
+  return picked && { ...request, ranks: picked.ranks };
+}

@@ -1,0 +1,43 @@
+/** Pure helpers for the text that the extension shows. */
+
+/** Notifications and prompts turn `[text](command:...)` into a link. A zero-width space stops that. */
+export function withoutLinks(text: string): string {
+  return text.replaceAll("](", "]\u200b(");
+}
+
+/** Pickers and the status bar turn `$(name)` into an icon. */
+export function withoutIcons(text: string): string {
+  return text.replaceAll("$(", "$\u200b(");
+}
+
+export function byteSize(bytes: number): string {
+  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${(bytes / 2 ** 20).toFixed(0)} MiB`;
+}
+
+export function count(amount: number, noun: string): string {
+  return `${amount} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
+/** Joins the parts that are known. */
+export function details(...parts: (string | null | undefined | false)[]): string {
+  return parts.filter(Boolean).join(" · ");
+}
+
+export interface Location {
+  path: string;
+  line: number;
+  start: number;
+  end: number;
+}
+
+const LOCATION = /File "([^"\n]{1,4096})", line (\d+)|(?<![^\s("'`])([^\s:("'`]{1,4096}\.\w{1,8}):(\d+)/g;
+
+/** Each `train.py:12` and `File "train.py", line 12` in a report. */
+export function locationsIn(text: string): Location[] {
+  return [...text.matchAll(LOCATION)].map((match) => ({
+    path: match[1] ?? match[3] ?? "",
+    line: Number(match[2] ?? match[4]),
+    start: match.index,
+    end: match.index + match[0].length,
+  }));
+}
