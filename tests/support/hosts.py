@@ -128,7 +128,7 @@ class Cluster:
 
     @contextmanager
     def cut_link(self, name):
-        """Packets between the desk and this host are lost without a word. The hosts still reach each other."""
+        """Packets between the desk and this host are silently lost. The hosts still reach each other."""
         host = self[name]
         # An address that nobody has: a route that failed would tell the sender.
         lost = "lladdr 02:00:00:00:00:00 nud permanent"
@@ -202,7 +202,8 @@ def _write_host_files(host, folder):
     (host.home / ".ssh" / "config").chmod(0o600)
     variables = " ".join(shlex.quote(f"{name}={value}") for name, value in host.environ.items())
     (host.folder / "sshd_config").write_text(
-        f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\nPidFile {host.folder}/sshd.pid\n"
+        f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\n"
+        f"PidFile {host.folder}/sshd.pid\n"
         f"AuthenticationMethods publickey\nStrictModes no\nUsePAM no\nSetEnv {variables}\n"
     )
     # ssh takes the home folder from the account, not from HOME.
