@@ -5,50 +5,16 @@ from hypothesis import strategies as st
 from dsdebug.diagnose.secrets import looks_secret, redact_argv, redact_text
 
 SECRET_NAMES = [
-    "HF_TOKEN",
-    "--hf_token",
-    "--hub-token",
-    "token",
-    "WANDB_API_KEY",
-    "WANDB_KEY",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_ACCESS_KEY_ID",
-    "PGPASSWORD",
-    "DB_PASS",
-    "apiKey",
-    "--use_auth_token",
-    "GITHUB_PAT",
-    "SLACK_WEBHOOK_URL",
-    "client_secret",
-    "Authorization",
-    "MYSQL_PWD",
-    "HUGGING_FACE_HUB_TOKEN",
-    "HFTOKEN",
-]
+    "HF_TOKEN", "--hf_token", "--hub-token", "token", "WANDB_API_KEY", "WANDB_KEY", "AWS_SECRET_ACCESS_KEY",
+    "AWS_ACCESS_KEY_ID", "PGPASSWORD", "DB_PASS", "apiKey", "--use_auth_token", "GITHUB_PAT",
+    "SLACK_WEBHOOK_URL", "client_secret", "Authorization", "MYSQL_PWD", "HUGGING_FACE_HUB_TOKEN", "HFTOKEN",
+]  # fmt: skip
 PLAIN_NAMES = [
-    "tokenizer_name",
-    "max_tokens",
-    "pad_token",
-    "--eos_token",
-    "TOKENIZERS_PARALLELISM",
-    "PWD",
-    "OLDPWD",
-    "PATH",
-    "key",
-    "--mm_use_im_start_end",
-    "--mm_use_im_patch_token",
-    "--text_key",
-    "--json-key",
-    "pad_token_id",
-    "HF_TOKEN_PATH",
-    "SSH_AUTH_SOCK",
-    "num_key_value_heads",
-    "--password-file",
-    "MASTER_PORT",
-    "--forward_pass",
-    "author",
-    "max_new_token",
-]
+    "tokenizer_name", "max_tokens", "pad_token", "--eos_token", "TOKENIZERS_PARALLELISM", "PWD", "OLDPWD",
+    "PATH", "key", "--mm_use_im_start_end", "--mm_use_im_patch_token", "--text_key", "--json-key",
+    "pad_token_id", "HF_TOKEN_PATH", "SSH_AUTH_SOCK", "num_key_value_heads", "--password-file",
+    "MASTER_PORT", "--forward_pass", "author", "max_new_token",
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("name", SECRET_NAMES)

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
+
+from dsdebug.diagnose.secrets import redact_text
 
 Severity = Literal["error", "warning", "info"]
 
@@ -29,3 +31,12 @@ def findings_text(findings: Iterable[Finding]) -> str:
         lines += [f"  {line}" for line in finding.evidence]
         lines += [f"  Try: {line}" for line in finding.advice]
     return "\n".join(lines)
+
+
+def redacted(finding: Finding) -> Finding:
+    return replace(
+        finding,
+        summary=redact_text(finding.summary),
+        evidence=tuple(map(redact_text, finding.evidence)),
+        advice=tuple(map(redact_text, finding.advice)),
+    )

@@ -1,0 +1,115 @@
+"""Picks the few lines that can matter out of a log of any size, at the speed of a substring search."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+CHUNK_SIZE = 1 << 20
+# Of a longer line, this much is kept on each side of the words that made it matter.
+LINE_REACH = 4096
+
+_ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
+_TRACEBACK_LINES = 40
+# Words that make a line matter, and how many lines after it come along. Each costs a pass over the log.
+_WORDS = {
+    b'File "': _TRACEBACK_LINES,
+    b"Traceback (": _TRACEBACK_LINES,
+    b"FAILED": _TRACEBACK_LINES,
+    "│ /".encode(): _TRACEBACK_LINES,
+    b"local_rank: ": 4,
+    b"ds_accelerator to": 4,
+    b" extension": 4,
+    b"Fatal Python": 6,
+    b"what():": 0,
+    b"ninja: ": 0,
+    b"nvcc fatal": 0,
+    b"file_baton": 0,
+    b"Killed": 0,
+    b"Segmentation f": 0,
+    b"out of memory": 0,
+    b"Watchdog c": 0,
+    b"WORLD INFO": 3,
+    b"spawned with": 0,
+    b"debugpy": 0,
+}
+# Common words, narrowed by a pattern so that `error: 0.25` in every line of metrics costs little.
+_PATTERNS = {
+    re.compile(rb"E(?:rror(?!\w|: *\d)|xception\b|RROR: Could not consume)"): 12,
+    re.compile(rb"rror(?:: (?![\d.])|(?<=Bus error))"): 0,
+    re.compile(rb"xit(?:s with|s succ|code|ed with|ing via| code| status)"): 0,
+}
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Whole lines, without colours. A progress bar's carriage return ends a line here, but is not counted."""
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+        if len(data) - end > 2 * LINE_REACH:
+            # An endless line goes out in pieces that overlap, so that no word is cut in two.
+            block, rest = data, data[-LINE_REACH:]
+        else:
+            block, rest = data[:end], data[end:]
+        yield _ESCAPES.sub(b"", block) if b"\x1b" in block else block
+    yield _ESCAPES.sub(b"", rest)
+
+
+def _hits(block: bytes) -> list[tuple[int, int]]:
+    """Where the words are, in order, each with its count of following lines."""
+    hits = []
+    for word, following in _WORDS.items():
+        at = block.find(word)
+        while at >= 0:
+            hits.append((at, following))
+            at = block.find(word, at + len(word))
+    for pattern, following in _PATTERNS.items():
+        hits += [(match.start(), following) for match in pattern.finditer(block)]
+    return sorted(hits)
+
+
+def _line_start(block: bytes, floor: int, at: int) -> int:
+    floor = max(floor, at - LINE_REACH)
+    return max(floor, block.rfind(b"\n", floor, at) + 1, block.rfind(b"\r", floor, at) + 1)
+
+
+def _line_end(block: bytes, at: int) -> int:
+    """Just past the line's terminator, or as far as a line may reach."""
+    end = block.find(b"\n", at, at + LINE_REACH) + 1 or min(len(block), at + LINE_REACH)
+    return block.find(b"\r", at, max(at, end - 2)) + 1 or end
+
+
+def notable_lines(chunks: Iterable[bytes]) -> Iterator[Line]:
+    """The lines that hold one of the words, those that follow them, and the log's last line."""
+    number, owed = 1, 0
+    last: Line | None = None
+    for block in _blocks(chunks):
+        position = 0
+        hits = _hits(block)[::-1]
+        while position < len(block) and (owed or hits):
+            at = position if owed else hits[-1][0]
+            start, end = _line_start(block, position, at), _line_end(block, at)
+            owed = max(0, owed - 1)
+            while hits and hits[-1][0] < end:
+                at, following = hits.pop()
+                owed = max(owed, following)
+            # In a very long line, the last word must not lose the rest of its message.
+            end = end if block[end - 1] in b"\r\n" else _line_end(block, at)
+            while hits and hits[-1][0] < end:
+                owed = max(owed, hits.pop()[1])
+            number += block.count(b"\n", position, start)
+            yield Line(number, block[start:end].decode(errors="replace").rstrip())
+            number += block[end - 1] == ord("\n")
+            position, last = end, None
+        if unread := block[position:].rstrip():
+            start = _line_start(unread, 0, len(unread))
+            number += unread.count(b"\n")
+            last = Line(number, unread[start:].decode(errors="replace"))
+        number += block.count(b"\n", position + len(unread))
+    if last:
+        yield last

@@ -1,0 +1,307 @@
+"""Findings from a saved log: splits it into runs, and hands each what its lines say."""
+
+import re
+import signal
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from dsdebug.diagnose.classify import Diagnosis, known_diagnosis
+from dsdebug.diagnose.failures import FAILURES
+from dsdebug.diagnose.findings import Finding
+from dsdebug.diagnose.log_lines import Line, notable_lines
+from dsdebug.diagnose.log_run import MAX_FINDINGS, SIGNALS_BY_DESCRIPTION, UNCHECKED_LOCK, Run
+from dsdebug.diagnose.log_tracebacks import LoggedError, Source, TracebackReader, source_of
+from dsdebug.diagnose.raised import Raised, quote
+
+MAX_PIDS = 10_000
+_DESCRIPTION = "(?P<description>" + "|".join(SIGNALS_BY_DESCRIPTION) + ")"
+_STATUS = r"(?P<status>-?\d{1,3})\b"
+_HANDLED = re.compile(r"(?i)warn|retry|skipp|ignor|falling back|\[W|\bW\d{4} ")
+_SENTENCE = re.compile(r"^\s*[A-Z]?[a-z']*(?: [^\s=\[\]{}|]+){3,}[.?!]$")
+_BUILD_OUTPUT = re.compile(r"FAILED: |rror|nvcc|Building extension module|-std=|Python\.h|not found|ld: ")
+_MAY_STALL = replace(FAILURES["startup-stall"], severity="warning")
+
+Handler = Callable[["LogReader", Line, re.Match[str]], None]
+_HANDLERS: list[tuple[tuple[str, ...], re.Pattern[str], Handler]] = []
+
+
+def _on(words: str, pattern: str) -> Callable[[Handler], Handler]:
+    """Handles lines that match. `words`, split at `|`, are a quick first test, and log_lines must pick them."""
+
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.append((tuple(words.split("|")), re.compile(pattern), handler))
+        return handler
+
+    return register
+
+
+class LogReader:
+    def __init__(self) -> None:
+        self._tracebacks = TracebackReader()
+        self._run = Run()
+        self._found: dict[tuple[object, ...], tuple[int, int, Finding]] = {}
+        self._left_out = 0
+        # The launcher's last line, after which a new failure belongs to a new run.
+        self._ended_at = 0
+        # The rank whose entry in torchrun's table of failures is being read, and the entry's line.
+        self._entry: tuple[int, int] | None = None
+        self._forced_pids: set[int] = set()
+        # What it would mean if the log ended here.
+        self._silence: tuple[int, Diagnosis] | None = None
+        self._silence_is_final = False
+        self._under_debugpy = False
+
+    def feed(self, line: Line) -> None:
+        text = line.text
+        if not text:
+            self._tracebacks.feed(line)
+            return
+        self._break_silence(text)
+        self._under_debugpy |= "debugpy" in text
+        is_traceback = self._tracebacks.feed(line)
+        self._collect(self._tracebacks.take())
+        if _BUILD_OUTPUT.search(text) and (not is_traceback or "FAILED" in text):
+            self._note_build_output(text)
+        for words, pattern, handler in _HANDLERS:
+            for word in words:
+                if word in text and (match := pattern.search(text)):
+                    if not is_traceback or handler in _IN_TRACEBACKS_TOO:
+                        handler(self, line, match)
+                    break
+
+    def findings(self) -> list[Finding]:
+        self._collect(self._tracebacks.take(everything=True))
+        if self._silence and not self._run.has_failed:
+            self._run.successes = 0
+            self._run.add_cause(*self._silence, None)
+        self._end_run()
+        findings = []
+        for line, runs, finding in self._found.values():
+            place = f"See line {line} of the log." + (f" {runs} runs failed like this." if runs > 1 else "")
+            findings.append(replace(finding, evidence=(*finding.evidence, place)))
+        if self._left_out:
+            note = f"{self._left_out} more failures, before this one, are left out."
+            findings[-1] = replace(findings[-1], evidence=(*findings[-1].evidence, note))
+        return findings
+
+    def _end_run(self) -> None:
+        for line, finding in self._run.verdict():
+            key = (finding.summary, finding.ranks, finding.advice)
+            if key not in self._found and len(self._found) >= MAX_FINDINGS:
+                self._found.popitem()
+                self._left_out += 1
+            first_line, runs, first = self._found.get(key, (line, 0, finding))
+            self._found[key] = (first_line, runs + 1, first)
+        self._left_out += self._run.left_out if self._found else 0
+        self._run, self._ended_at, self._entry = Run(), 0, None
+        self._forced_pids.clear()
+
+    def _collect(self, errors: Iterable[LoggedError]) -> None:
+        for error in sorted(errors, key=lambda error: error.line):
+            if self._entry and error.source.rank is None and 0 < error.line - self._entry[1] < 200:
+                error = replace(error, source=Source(self._entry[0], ""))
+            if not error.has_traceback and error.source.rank is None and _HANDLED.search(error.prefix):
+                continue
+            self._run.add_error(error)
+
+    def _note_build_output(self, text: str) -> None:
+        if "Building extension module" in text and not self._run.failed_build_line:
+            self._run.build_output = ""
+        self._run.add_build_output(text)
+
+    def _break_silence(self, text: str) -> None:
+        """A log that was pasted into a report ends at its code fence, or where the prose resumes."""
+        if not self._silence or self._silence_is_final:
+            return
+        if text.lstrip().startswith("```") or (self._under_debugpy and _SENTENCE.match(text)):
+            self._silence_is_final = True
+        elif not re.search(r"^\W*$|Allowing ninja|\[\d+/\d+\] |Detected CUDA files", text):
+            self._silence = None
+
+    def _expect_more(self, line: Line, diagnosis: Diagnosis) -> None:
+        evidence = (f"The log ends after: {quote(line.text)}",)
+        self._silence, self._silence_is_final = (line.number, replace(diagnosis, evidence=evidence)), False
+
+    def _start_run_if(self, is_over: bool) -> None:
+        if is_over:
+            self._collect(self._tracebacks.take(everything=True))
+            self._tracebacks = TracebackReader()
+            self._end_run()
+
+    @_on("WORLD INFO", r"WORLD INFO DICT")
+    def _launcher_started(self, line: Line, match: re.Match[str]) -> None:
+        self._collect(self._tracebacks.take(everything=True))
+        self._start_run_if(self._run.has_failed or self._run.succeeded)
+        self._run.hosts = line.text.count("[", match.end())
+        self._run.world_size = len(re.findall(r"\d+[,\]]", line.text[match.end() :])) or None
+
+    @_on("ds_accelerator", r"Setting ds_accelerator to \w+(?: \([\w ]+\))?$")
+    def _accelerator_chosen(self, line: Line, match: re.Match[str]) -> None:
+        self._start_run_if(bool(self._ended_at))
+        self._expect_more(line, Diagnosis(_MAY_STALL))
+
+    @_on("Traceback", r"Traceback \(most recent call last\)")
+    def _traceback_started(self, line: Line, match: re.Match[str]) -> None:
+        self._silence = None
+        is_signed = source_of(line.text[: match.start()]).rank is not None
+        self._start_run_if(
+            self._run.succeeded or (is_signed and bool(self._ended_at) and self._run.hosts == 1)
+        )
+
+    @_on("spawned with", r"process (\d{1,9}) spawned with command: .*?--local_rank=(\d{1,5})\b")
+    def _rank_started(self, line: Line, match: re.Match[str]) -> None:
+        if self._run.hosts == 1 and len(self._run.ranks_by_pid) < MAX_PIDS:
+            self._run.ranks_by_pid[int(match[1])] = int(match[2])
+
+    @_on("exits successfully", r"Process \d+ exits successfully")
+    def _rank_succeeded(self, line: Line, match: re.Match[str]) -> None:
+        self._collect(self._tracebacks.take(everything=True))
+        self._run.successes += 1
+
+    @_on("return code", rf"exits with return code = {_STATUS}")
+    def _launcher_gave_up(self, line: Line, match: re.Match[str]) -> None:
+        self._collect(self._tracebacks.take(everything=True))
+        has_label = bool(source_of(line.text[:100]).label)
+        # With no start-up lines between them, a second last line shows that there were two runs.
+        if self._ended_at and not has_label:
+            self._split_after(self._ended_at)
+        self._exit(line, match)
+        self._ended_at = 0 if has_label else line.number
+
+    def _split_after(self, line_number: int) -> None:
+        later = {key: cause for key, cause in self._run.causes.items() if cause.line > line_number}
+        self._run.causes = {key: cause for key, cause in self._run.causes.items() if key not in later}
+        self._end_run()
+        self._run.causes = later
+
+    @_on(
+        "exit status|exit code|zero status",
+        rf"(?:returned non-zero exit status|exited with non-zero status|[Ee]xited with exit code) {_STATUS}",
+    )
+    def _wrapper_saw_a_status(self, line: Line, match: re.Match[str]) -> None:
+        is_tool = re.search(r"Command '\[?'?(?:ninja|which|git|nvcc)", line.text)
+        if not is_tool and source_of(line.text).rank is None and not _HANDLED.search(line.text[:100]):
+            self._exit(line, match)
+
+    @_on("exit code 137|exit code 247|exit code 139|exit code 245", rf"with exit code {_STATUS}")
+    @_on("exitcode: ", rf"failed \(exitcode: {_STATUS}\) local_rank: \d+")
+    def _exit(self, line: Line, match: re.Match[str]) -> None:
+        self._silence = None
+        if int(match["status"]):
+            self._run.add_exit(line.number, int(match["status"]), match[0])
+
+    @_on(
+        "SIG",
+        r"(?:died with <Signals\.|terminated with signal |Process \d+ got signal: <Signals\.)(SIG[A-Z]+)",
+    )
+    def _child_signalled(self, line: Line, match: re.Match[str]) -> None:
+        if match[1] in signal.Signals.__members__ and source_of(line.text).rank is None:
+            self._run.add_exit(line.number, -signal.Signals[match[1]], match[0])
+
+    @_on("got signal", r"SignalException: Process \d+ got signal: (\d\d?)\b")
+    def _launcher_signalled(self, line: Line, match: re.Match[str]) -> None:
+        self._run.add_exit(line.number, -int(match[1]), match[0])
+
+    @_on(
+        "|".join(SIGNALS_BY_DESCRIPTION),
+        rf"(?:^|line \d+: +\d+ |tasks? [\d,-]+: |^\[\d+\][+-]? +|exited on signal \d+ \(){_DESCRIPTION}"
+        r"(?: \(core dumped\)|\)|$|  )",
+    )
+    def _shell_saw_a_signal(self, line: Line, match: re.Match[str]) -> None:
+        self._silence = None
+        self._run.add_exit(line.number, -SIGNALS_BY_DESCRIPTION[match["description"]], match[0])
+
+    @_on("CANCELLED", r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ DUE TO [A-Z ]+")
+    def _scheduler_cancelled(self, line: Line, match: re.Match[str]) -> None:
+        row = replace(FAILURES["exit-status"], summary="Slurm cancelled the job.", advice=())
+        self._run.add_cause(line.number, Diagnosis(row, evidence=(quote(match[0]),)), None)
+
+    @_on("forcefully", r"Unable to shutdown process (\d{1,9}) via")
+    def _launcher_forced(self, line: Line, match: re.Match[str]) -> None:
+        if len(self._forced_pids) < MAX_PIDS:
+            self._forced_pids.add(int(match[1]))
+
+    @_on("local_rank: ", r"\brank +: (\d{1,5}) \(local_rank: \d+\)")
+    def _entry_started(self, line: Line, match: re.Match[str]) -> None:
+        self._collect(self._tracebacks.take(everything=True))
+        self._entry = (int(match[1]), line.number)
+
+    @_on("exitcode ", rf"exitcode +: {_STATUS} \(pid: (?P<pid>\d{{1,9}})\)")
+    def _entry_status(self, line: Line, match: re.Match[str]) -> None:
+        if int(match["pid"]) not in self._forced_pids:
+            self._run.add_exit(
+                line.number, int(match["status"]), match[0], self._entry[0] if self._entry else None
+            )
+
+    @_on("error_file", r"error_file: <N/A>")
+    def _entry_has_no_traceback(self, line: Line, match: re.Match[str]) -> None:
+        self._entry = None
+
+    @_on("=====", r"={20}$")
+    def _table_ended(self, line: Line, match: re.Match[str]) -> None:
+        if self._entry:
+            self._collect(self._tracebacks.take(everything=True))
+            self._entry = None
+
+    @_on(
+        "Killed|oom|Out Of Memory",
+        r"ut of memory: Killed process (\d{1,9}) \((?:python|pt_|deepspeed|torchrun|ray::)[^)]*\).*"
+        r"|Detected \d+ oom.kill event.*|task \d+: Out Of Memory|Reason: +OOMKilled|\"OOMKilled\": true",
+    )
+    def _kernel_killed(self, line: Line, match: re.Match[str]) -> None:
+        self._run.add_oom_proof(line.number, match[0], int(match[1]) if match[1] else None)
+
+    @_on("ninja: ", r"ninja: build stopped: subcommand failed")
+    def _build_stopped(self, line: Line, match: re.Match[str]) -> None:
+        self._run.failed_build_line = self._run.failed_build_line or line.number
+
+    @_on("Building extension", r"Building extension module (\w+)\.\.\.")
+    def _build_started(self, line: Line, match: re.Match[str]) -> None:
+        self._expect_more(line, Diagnosis(FAILURES["op-building"], (("op", match[1]),)))
+
+    @_on("extensions root", r"Using \S+ as PyTorch extensions root\.\.\.")
+    def _op_wanted(self, line: Line, match: re.Match[str]) -> None:
+        self._expect_more(line, Diagnosis(UNCHECKED_LOCK))
+
+    @_on("file_baton", r"\bwait \(\S*file_baton\.py:\d+\)|file_baton\.py\", line \d+ in wait")
+    def _stack_dump_shows_the_lock(self, line: Line, match: re.Match[str]) -> None:
+        self._run.add_cause(line.number, Diagnosis(UNCHECKED_LOCK, evidence=(quote(match[0]),)), None)
+
+    @_on("what():", r"what\(\): +(.+)")
+    def _native_exception(self, line: Line, match: re.Match[str]) -> None:
+        source = source_of(line.text[: match.start()])
+        self._run.add_error(LoggedError(line.number, source, Raised("std::runtime_error", match[1]), True))
+
+    @_on(
+        "Watchdog|out of memory|unrecognized arguments|local_rank|bus error",
+        r"\[Rank \d+\] Watchdog caught collective operation timeout: WorkNCCL.*"
+        r"|(?:CUDA|HIP) out of memory\. Tried to allocate \d.*|\S+: error: unrecognized arguments: .*"
+        r"|ERROR: (?:Could not consume arg|Unexpected bus error).*|Error: No such option.*",
+    )
+    def _failure_without_traceback(self, line: Line, match: re.Match[str]) -> None:
+        prefix = line.text[: match.start()]
+        # An exception's message reaches the run with its exception.
+        if re.search(r"Error: +$", prefix) or _HANDLED.search(prefix[-200:]):
+            return
+        if diagnosis := known_diagnosis(match[0]):
+            self._run.waits.read(match[0], source_of(prefix).rank)
+            self._run.add_cause(line.number, diagnosis, source_of(prefix).rank)
+        elif "unrecognized arguments" in match[0]:
+            row = replace(FAILURES["exit-status"], summary="the script rejected its arguments.", advice=())
+            self._run.add_cause(line.number, Diagnosis(row, evidence=(quote(match[0]),)), None)
+
+
+_IN_TRACEBACKS_TOO = (
+    LogReader._traceback_started,
+    LogReader._wrapper_saw_a_status,
+    LogReader._child_signalled,
+    LogReader._launcher_signalled,
+    LogReader._stack_dump_shows_the_lock,
+)
+
+
+def explain_log(chunks: Iterable[bytes]) -> list[Finding]:
+    reader = LogReader()
+    for line in notable_lines(chunks):
+        reader.feed(line)
+    return reader.findings()

@@ -1,0 +1,224 @@
+"""Puts tracebacks back together from a log's lines, whatever prefixes them and however ranks interleave."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from dsdebug.diagnose.log_lines import Line
+from dsdebug.diagnose.raised import Frame, Raised
+
+MAX_FRAMES = 200
+MAX_CHAIN = 8
+MAX_OPEN_SOURCES = 512
+_MESSAGE_LINES = 30
+# A traceback that has not grown for this many lines of the log was cut short.
+_PATIENCE = 2000
+
+_RANK = re.compile(r"\[rank(\d{1,5})\]:|\[\d{1,9},(\d{1,5})\]<std(?:err|out)>:")
+# srun's task, pdsh's host, torchrun's role and Ray's actor tell writers apart, but are not ranks.
+_LABEL = re.compile(r"\[[a-z_]+\d+\]:|pid=\d+|^\s*[\w.-]+:(?= |$)")
+_HEADER = re.compile(r"(Original )?Traceback \(most recent call last\)")
+_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})(?:,? in ?(\S*))?|│ (/\S+):(\d{1,9}) in (\S+)')
+_CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
+_HARMLESS = re.compile(r"Exception ignored |--- Logging error ---")
+_CRASH = re.compile(r"Fatal Python error: (Segmentation fault|Bus error|Aborted|Illegal instruction)")
+_THREAD = re.compile(r"(Current thread|Thread|Stack) (?:0x\w+ (?:\[[^\]]*\] )?)?\(most recent call first\)")
+_USUAL_TYPE = re.compile(
+    r"(?<![^\s:\]|>)])((?:\w+\.){0,9}(?:[A-Z_]\w{0,80})?(?:Error|Exception|KeyboardInterrupt))(?:: ?|$)"
+)
+_ANY_TYPE = re.compile(r"((?:[\w<>]+\.)+_?[A-Z]\w+|[A-Z]+[a-z]+[A-Z]\w+)(?:: |$)")
+# Unbuffered ranks write the type, the colon and the message one by one, and so can alternate.
+_DOUBLED = re.compile(r"\b([\w.]{1,80}?Error)\1+(?:: )*")
+_OTHER_OUTPUT = re.compile(r"\d\d:\d\d:\d\d|\d%\||Warning|WARNING|INFO|^\W*(?:```|\$ )|^[=\-~]{9}|^\{")
+
+
+class Source(NamedTuple):
+    rank: int | None
+    label: str
+
+
+def source_of(prefix: str) -> Source:
+    rank = _RANK.search(prefix)
+    label = _LABEL.search(prefix)
+    return Source(int(rank[1] or rank[2]) if rank else None, label[0].strip() if label and not rank else "")
+
+
+@dataclass(frozen=True)
+class LoggedError:
+    line: int
+    source: Source
+    raised: Raised
+    # False for a lone `SomeError: ...` line, which may be a message about an error that was handled.
+    has_traceback: bool
+    # Several ranks wrote different tracebacks into one another, so these frames may be another's.
+    tangled: bool = False
+    # Python printed it and carried on.
+    ignored: bool = False
+    # faulthandler's dump, whose `type` is the signal's description.
+    is_crash: bool = False
+    prefix: str = ""
+
+
+@dataclass
+class _Writer:
+    """What one source has written so far of its current traceback."""
+
+    last_line: int
+    prefix: str = ""
+    frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
+    unfinished: int = 0
+    begun: int = 0
+    ignored: bool = False
+    in_other_thread: bool = False
+    cause: Raised | None = None
+    # Held back, because more of its message, or an exception raised from it, may follow.
+    held: LoggedError | None = None
+    message_room: int = 0
+
+    def body(self, text: str) -> str | None:
+        """The line without this writer's prefix, in which only digits, such as the time, may vary."""
+        shape = re.sub(r"\d+", r"\\d+", re.escape(self.prefix.strip()[:200]))
+        match = re.match(rf"\s*{shape} ?", text) if shape else None
+        return text[match.end() :] if match else None if shape else text
+
+
+class TracebackReader:
+    def __init__(self) -> None:
+        self._writers: dict[Source, _Writer] = {}
+        self._finished: list[LoggedError] = []
+
+    def feed(self, line: Line) -> bool:
+        """True if the line is a frame, a header or an exception, and so means nothing else."""
+        text = line.text
+        if match := _FRAME.search(text):
+            self._add_frame(self._writer(line, match.start()), match)
+        elif match := _HEADER.search(text):
+            self._begin(self._writer(line, match.start()), is_original=bool(match[1]))
+        elif match := _CHAINED.search(text):
+            self._chain(self._writer(line, match.start()))
+        elif match := _HARMLESS.search(text):
+            writer = self._writer(line, match.start())
+            self._release(writer)
+            writer.ignored = True
+        elif match := _CRASH.search(text):
+            writer = self._writer(line, match.start())
+            self._release(writer)
+            source = source_of(writer.prefix)
+            writer.held = LoggedError(line.number, source, Raised(match[1]), True, is_crash=True)
+        elif match := _THREAD.search(text):
+            self._writer(line, match.start()).in_other_thread = match[1] == "Thread"
+        else:
+            return self._read_other(line)
+        return True
+
+    def take(self, everything: bool = False) -> Iterator[LoggedError]:
+        """The errors that are complete. At the end of a run, that is `everything`."""
+        if everything:
+            for writer in self._writers.values():
+                self._release(writer)
+        finished, self._finished = self._finished, []
+        return iter(finished)
+
+    def _writer(self, line: Line, prefix_length: int) -> _Writer:
+        # A progress bar has no newline, so a traceback can start in the middle of one.
+        prefix = re.sub(
+            r"^.*\d%\|[^\]]*\]|[\s╭─]+$", "", line.text[max(0, prefix_length - 300) : prefix_length]
+        )
+        source = source_of(prefix)
+        writer = self._writers.pop(source, None)
+        if writer is None or line.number - writer.last_line > _PATIENCE:
+            if writer:
+                self._release(writer)
+            writer = _Writer(line.number)
+        if len(self._writers) >= MAX_OPEN_SOURCES:
+            self._release(self._writers.pop(next(iter(self._writers))))
+        self._writers[source] = writer
+        writer.last_line, writer.prefix = line.number, prefix
+        return writer
+
+    def _release(self, writer: _Writer) -> None:
+        if writer.held:
+            self._finished.append(writer.held)
+        writer.held, writer.message_room = None, 0
+
+    def _chain(self, writer: _Writer) -> None:
+        if writer.held:
+            raised = writer.held.raised
+            writer.cause = raised if len(raised.chain) < MAX_CHAIN else raised.chain[-1]
+            writer.ignored = writer.held.ignored
+        writer.held, writer.message_room = None, 0
+
+    def _begin(self, writer: _Writer, is_original: bool) -> None:
+        # A DataLoader raises its worker's exception again, with the worker's traceback as the message.
+        if is_original:
+            writer.held = None
+        self._release(writer)
+        if not writer.unfinished:
+            writer.frames.clear()
+            writer.begun = 0
+        writer.unfinished += 1
+        writer.begun += 1
+
+    def _add_frame(self, writer: _Writer, match: re.Match[str]) -> None:
+        frame = Frame(match[1] or match[4], int(match[2] or match[5]), match[3] or match[6] or "<module>")
+        held = writer.held
+        if held and held.is_crash and ", in " not in match[0]:
+            if not writer.in_other_thread and len(held.raised.frames) < MAX_FRAMES:
+                writer.held = replace(held, raised=replace(held.raised, frames=(frame, *held.raised.frames)))
+            return
+        if not writer.unfinished:
+            self._begin(writer, is_original=False)
+        writer.frames.append(frame)
+
+    def _read_other(self, line: Line) -> bool:
+        text = line.text
+        if "Error" in text or "Exception" in text or "Interrupt" in text:
+            text = _DOUBLED.sub(r"\1: ", text) if text.count("Error") > 1 else text
+            match = _USUAL_TYPE.search(text)
+            if match and not re.search(r"(?:raise|from|except|as) +$|│", text[: match.start()][-300:]):
+                prefix = text[: match.start()]
+                writer = self._writers.get(source_of(prefix))
+                body = writer.body(text) if writer else None
+                starts_body = body is not None and body.lstrip().startswith(match[1])
+                if not (writer and writer.unfinished and not starts_body and body and "%|" not in prefix):
+                    return self._finish(Line(line.number, text), match.start(), match[1], text[match.end() :])
+        source = source_of(text[:300])
+        writer = self._writers.get(source) or (
+            self._writers.get(Source(None, "")) if source.rank is None else None
+        )
+        if writer is None or (body := writer.body(text)) is None:
+            return False
+        is_current = line.number - writer.last_line <= _MESSAGE_LINES
+        if writer.unfinished and writer.frames and is_current and (match := _ANY_TYPE.match(body)):
+            return self._finish(line, len(text) - len(body), match[1], body[match.end() :])
+        if writer.held and writer.message_room and is_current:
+            self._extend_message(writer, writer.held, body)
+        return False
+
+    def _extend_message(self, writer: _Writer, held: LoggedError, body: str) -> None:
+        if not body.strip() and not held.raised.message:
+            return
+        if not body.strip() or _OTHER_OUTPUT.search(body):
+            writer.message_room = 0
+        else:
+            writer.message_room -= 1
+            writer.held = replace(held, raised=replace(held.raised, message=f"{held.raised.message}\n{body}"))
+
+    def _finish(self, line: Line, prefix_length: int, type_name: str, message: str) -> bool:
+        writer = self._writer(line, prefix_length)
+        self._release(writer)
+        has_traceback = writer.unfinished > 0
+        frames = tuple(writer.frames) if has_traceback else ()
+        tangled = writer.begun > 1 and any(count % writer.begun for count in Counter(frames).values())
+        if writer.begun > 1:
+            frames = tuple(dict.fromkeys(frames))
+        raised = Raised(type_name, message.strip(), frames, writer.cause)
+        source = source_of(writer.prefix)
+        writer.held = LoggedError(
+            line.number, source, raised, has_traceback, tangled, writer.ignored, prefix=writer.prefix
+        )
+        writer.unfinished = max(0, writer.unfinished - 1)
+        writer.cause, writer.ignored, writer.message_room = None, False, _MESSAGE_LINES
+        return has_traceback

@@ -1,0 +1,63 @@
+"""An exception or a stack as evidence, whether a rank reported it or a log shows it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dsdebug.diagnose.secrets import redact_text
+
+QUOTE_LENGTH = 400
+_LIBRARY = re.compile(
+    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<|/bin/[\w-]+$|/dsdebug/(?:rank|cli|launch|__main__)|/debugpy/"
+    r"|(?:^|/)deepspeed/(?:__init__|runtime|ops|comm|launcher|utils)\b"
+    r"|(?:^|/)torch/(?:nn|distributed|utils|autograd|optim|cuda|_)"
+)
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+    @property
+    def is_library(self) -> bool:
+        return _LIBRARY.search(self.file) is not None
+
+
+@dataclass(frozen=True)
+class Raised:
+    type: str
+    message: str = ""
+    # Outermost first, as in a traceback.
+    frames: tuple[Frame, ...] = ()
+    # The exception that this one was raised from, or while handling.
+    cause: "Raised | None" = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+    @property
+    def chain(self) -> list["Raised"]:
+        """This exception, then its causes."""
+        return [self, *(self.cause.chain if self.cause else ())]
+
+
+def user_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code."""
+    return next((frame for frame in reversed(frames) if not frame.is_library), None)
+
+
+def location(frames: Sequence[Frame]) -> str:
+    """` at train.py:3 in main`, to end a sentence with; empty with no frames."""
+    return f" at {user_frame(frames) or frames[-1]}" if frames else ""
+
+
+def quote(text: str) -> str:
+    """One printable line of bounded length. Secrets go first, as a cut could part one from its name."""
+    line = "".join(char for char in " ".join(redact_text(text[:8192]).split()) if char.isprintable())
+    return line if len(line) <= QUOTE_LENGTH else line[:QUOTE_LENGTH] + "..."
