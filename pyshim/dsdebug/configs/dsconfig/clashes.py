@@ -71,6 +71,7 @@ class Rule:
     when: Callable[[Settings], bool]
     reason: str
     fixes: tuple[Fix, ...] = ()
+    since: tuple[int, ...] = ()  # An older DeepSpeed may let it pass.
 
 
 def _set(name: str, value: Any) -> Fix:
@@ -199,6 +200,7 @@ RULES = [
         lambda s: s.partial_offload() and s.stage_in(0, 1, 2),
         "can be below 1 only at ZeRO stage 3.",
         (_stage(3), Remove(_path(f"{OPTIMIZER_OFFLOAD}.ratio"))),
+        since=(0, 15),
     ),
     Rule(
         f"{ZERO}.compute_grad_norm",
@@ -218,10 +220,7 @@ RULES = [
     _sum_rule(lambda s: s.on("compile.deepcompile"), "deepcompile"),
     _reflow_rule(lambda s: s.stage_in(0, 1, 2), "needs ZeRO stage 3."),
     _reflow_rule(
-        lambda s: (
-            (s[f"{OPTIMIZER_OFFLOAD}.device"] in (None, "none") and s.off(f"{ZERO}.cpu_offload"))
-            or s.partial_offload()
-        ),
+        lambda s: s[f"{OPTIMIZER_OFFLOAD}.device"] in (None, "none") or s.partial_offload(),
         "needs the whole optimizer offloaded to cpu or nvme.",
     ),
     _reflow_rule(lambda s: s.is_block(f"{ZERO}.zenflow"), "cannot be used with zenflow."),
@@ -240,7 +239,8 @@ def clash_issues(config: dict[str, Any], schema: Schema) -> Iterator[Issue]:
     for rule in RULES:
         path = _path(rule.key)
         if path in schema.options and settings[rule.key] not in (None, AUTO) and rule.when(settings):
-            yield Issue(*rule.kind, path, f"{rule.key} {rule.reason}", rule.fixes)
+            kind = rule.kind if schema.release >= rule.since else IGNORED
+            yield Issue(*kind, path, f"{rule.key} {rule.reason}", rule.fixes)
     if settings.is_block(ZERO) and settings.stage_in(0, 1, 2):
         known = schema.options[(ZERO,)].keys
         unused = [key for key in config[ZERO] if key.startswith("stage3_") and key in known]

@@ -1,6 +1,7 @@
 """The keys that one version of DeepSpeed reads: what the probe saw, plus what it cannot see."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -46,6 +47,10 @@ class Schema:
     torch_optimizers: tuple[str, ...]
     schedulers: Mapping[str, Mapping[str, bool]]  # each one's parameters, and whether they are required
     torch_schedulers: tuple[str, ...]
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(int(number) for number in re.findall(r"\d+", self.version)[:3])
 
     @cached_property
     def options(self) -> Mapping[KeyPath, Option]:

@@ -1,0 +1,17 @@
+"""`dsdebug lsp`: the language server, on stdio."""
+
+import argparse
+import logging
+
+from dsdebug.lsp.server import server
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dsdebug lsp", description="Serve the Language Server Protocol on stdio."
+    )
+    parser.add_argument("--stdio", action="store_true", help="changes nothing; many clients pass it")
+    parser.parse_args(argv)
+    logging.basicConfig(level=logging.ERROR)
+    server.start_io()
+    return 0

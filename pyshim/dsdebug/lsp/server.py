@@ -1,0 +1,138 @@
+"""The language server's state and handlers.
+
+All state belongs to the event loop. The schema probe's thread hands its answer to the loop, and commands
+run in threads over copies of what they need.
+"""
+
+import asyncio
+import contextlib
+import threading
+from pathlib import Path
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+from pygls.uris import to_fs_path
+
+from dsdebug import __version__
+from dsdebug.configs.dsconfig.check import check
+from dsdebug.configs.dsconfig.installed import NoSchemaError, installed_schema
+from dsdebug.configs.dsconfig.reading import MAX_SIZE, Remark, read
+from dsdebug.configs.dsconfig.recognise import is_config, may_be_config
+from dsdebug.configs.dsconfig.schema import Schema, snapshot
+from dsdebug.lsp.completion import completions
+from dsdebug.lsp.diagnostics import diagnostic, quick_fixes
+from dsdebug.lsp.hover import hover
+from dsdebug.lsp.source import Source
+
+
+class Server(LanguageServer):
+    def __init__(self) -> None:
+        # Whole texts, because pygls misplaces a change in a text that holds a form feed or U+2028.
+        super().__init__("dsdebug", __version__, text_document_sync_kind=types.TextDocumentSyncKind.Full)
+        self.schema = snapshot()
+        self.has_client_commands = False
+        self.sources: dict[str, Source] = {}
+        self.configs: set[str] = set()  # the sources that are DeepSpeed configs
+        self.remarks: dict[str, list[Remark]] = {}
+        self._has_asked_for_schema = False
+
+    def refresh(self, uri: str) -> None:
+        document = self.workspace.get_text_document(uri)
+        source = self.sources[uri] = Source(uri, document.source, self.workspace.position_codec)
+        if document.language_id != "shellscript" and self._is_config(source):
+            self.configs.add(uri)
+            self._ask_for_schema(Path(document.path).parent)
+            remarks = check(read(source.text, source.document), self.schema)
+        else:
+            self.configs.discard(uri)
+            remarks = []
+        if remarks or self.remarks.get(uri) or uri in self.configs:
+            self._publish(uri, [diagnostic(source, remark) for remark in remarks], document.version)
+        self.remarks[uri] = remarks
+
+    def forget(self, uri: str) -> None:
+        self.sources.pop(uri, None)
+        self.configs.discard(uri)
+        if self.remarks.pop(uri, None):
+            self._publish(uri, [], None)
+
+    def _is_config(self, source: Source) -> bool:
+        if len(source.text) > MAX_SIZE or not may_be_config(source.text):
+            return False
+        # A config stays one while it is half typed.
+        was_config = source.uri in self.configs and bool(source.document.problems)
+        return was_config or is_config(source.document.root)
+
+    def _publish(self, uri: str, diagnostics: list[types.Diagnostic], version: int | None) -> None:
+        self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnostics, version))
+
+    def _ask_for_schema(self, config_folder: Path) -> None:
+        if self._has_asked_for_schema:
+            return
+        self._has_asked_for_schema = True
+        folders = [self.workspace.root_path, *map(to_fs_path, self.workspace.folders)]
+        untrusted = [Path.cwd(), config_folder, *(Path(folder) for folder in folders if folder)]
+        loop = asyncio.get_running_loop()
+
+        def ask() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                try:
+                    loop.call_soon_threadsafe(self._use_schema, installed_schema(untrusted))
+                except NoSchemaError as reason:
+                    loop.call_soon_threadsafe(self._log_schema, f", since {reason}")
+
+        # A daemon, so that a hanging import of DeepSpeed cannot hold up our exit.
+        threading.Thread(target=ask, daemon=True).start()
+
+    def _use_schema(self, schema: Schema) -> None:
+        if schema is not self.schema:
+            self.schema = schema
+            for uri in list(self.configs):
+                self.refresh(uri)
+        self._log_schema()
+
+    def _log_schema(self, why: str = "") -> None:
+        message = f"Checking configs as for DeepSpeed {self.schema.version}{why}."
+        self.window_log_message(types.LogMessageParams(types.MessageType.Info, message))
+
+
+server = Server()
+
+
+@server.feature(types.INITIALIZE)
+def initialize(ls: Server, params: types.InitializeParams) -> None:
+    options = params.initialization_options
+    ls.has_client_commands = isinstance(options, dict) and options.get("clientCommands") is True
+
+
+@server.feature(types.TEXT_DOCUMENT_DID_OPEN)
+def did_open(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
+    ls.refresh(params.text_document.uri)
+
+
+@server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
+def did_change(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
+    ls.refresh(params.text_document.uri)
+
+
+@server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
+def did_close(ls: Server, params: types.DidCloseTextDocumentParams) -> None:
+    ls.forget(params.text_document.uri)
+
+
+@server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions([types.CodeActionKind.QuickFix]))
+def code_action(ls: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
+    uri = params.text_document.uri
+    return list(quick_fixes(ls.sources[uri], ls.remarks[uri], params.range)) if ls.remarks.get(uri) else []
+
+
+@server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(trigger_characters=['"']))
+def completion(ls: Server, params: types.CompletionParams) -> list[types.CompletionItem]:
+    uri = params.text_document.uri
+    return list(completions(ls.sources[uri], params.position, ls.schema)) if uri in ls.configs else []
+
+
+@server.feature(types.TEXT_DOCUMENT_HOVER)
+def show_hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
+    uri = params.text_document.uri
+    return hover(ls.sources[uri], params.position, ls.schema) if uri in ls.configs else None

@@ -1,0 +1,33 @@
+from support.dsconfigs import CLEAN
+
+
+def accept(file, label):
+    file.apply([file.completions()[label].text_edit])
+    return file.text
+
+
+def test_keys_are_those_of_the_block_that_are_not_set_yet(editor):
+    offered = editor.open(CLEAN.replace('"stage": 3,', '"stage": 3,\n    ‸')).completions()
+    assert "backward pass" in offered["overlap_comm"].documentation.value
+    assert offered.keys().isdisjoint({"stage", "fp16", "cpu_offload"})
+    assert "warmup_max_lr" in editor.open(CLEAN.replace('{"warmup_num', '{‸"warmup_num')).completions()
+
+
+def test_a_half_typed_key_is_finished(editor):
+    finished = CLEAN.replace('"cpu"}', '"cpu", "pin_memory": }')
+    for typed in ('"pin‸"', '"pin‸', "pin‸", "‸"):
+        assert accept(editor.open(CLEAN.replace('"cpu"}', f'"cpu", {typed}}}')), "pin_memory") == finished
+    assert accept(editor.open(CLEAN.replace('"stage"', '"sta‸ge_"')), "stage") == CLEAN
+
+
+def test_values_are_the_choices_of_the_key(editor):
+    file = editor.open(CLEAN.replace('"cpu"', '"‸"'))
+    assert list(file.completions()) == ['"none"', '"cpu"', '"nvme"']
+    assert accept(file, '"cpu"') == CLEAN
+    assert accept(editor.open(CLEAN.replace("true", "‸")), "true") == CLEAN
+    assert accept(editor.open(CLEAN.replace('"AdamW"', '"Ad‸"')), '"AdamW"') == CLEAN
+
+
+def test_comments_and_lists_get_nothing(editor):
+    assert editor.open(CLEAN.replace("2,", "2, // ‸")).completions() == {}
+    assert editor.open(CLEAN.replace("[0.9", "[‸0.9")).completions() == {}
