@@ -72,5 +72,6 @@ def _placed(issue: Issue, root: Node | None) -> Remark:
 
 def as_finding(remark: Remark, name: str, text: str) -> Finding:
     line, column = line_and_column(text, remark.start)
-    advice = (*(f"{describe(fix)}." for fix in remark.fixes), *remark.advice)
+    choices = [*(f"{describe(fix)}." for fix in remark.fixes), *remark.advice]
+    advice = (*choices[:1], *(f"Or {choice[0].lower()}{choice[1:]}" for choice in choices[1:]))
     return Finding(remark.id, remark.severity, remark.summary, (), (f"{name}:{line}:{column}",), advice)

@@ -174,6 +174,17 @@ RULES = [
         "needs ZeRO.",
     ),
     Rule(
+        "fp16.fp16_master_weights_and_grads",
+        CLASH,
+        lambda s: (
+            s.schema.release < (0, 15)
+            and s.on("fp16.enabled")
+            and s.on("fp16.fp16_master_weights_and_grads")
+            and s.stage_in(1, 3)
+        ),
+        "needs ZeRO stage 2 in this version of DeepSpeed.",
+    ),
+    Rule(
         PARAMETER_OFFLOAD,
         IGNORED,
         lambda s: s.offloads(PARAMETER_OFFLOAD) and s.stage_in(0, 1, 2),
