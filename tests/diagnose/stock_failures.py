@@ -181,7 +181,7 @@ def main():
         },
         "config-not-found": "configs/zero3.json",
         "unfilled-auto": {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": 1},
-        "auto-bucket": {**CONFIG, "gradient_accumulation_steps": "auto"},
+        "auto-accumulation": {**CONFIG, "gradient_accumulation_steps": "auto"},
         "unknown-key": {**CONFIG, "zero_optimization": {"stage": 2, "overlap_com": True}},
         "fraction": {**CONFIG, "zero_optimization": {"stage3_prefetch_bucket_size": 15099494.4}},
         "removed-key": {**CONFIG, "amp": {"enabled": True}},

@@ -54,7 +54,8 @@ def test_gpu_advice_offers_only_settings_that_fit():
     assert "49 GB per GPU" in finding.evidence[0]
     assert "cannot fit at any batch size" in finding.evidence[-1]
     assert finding.advice[0] == (
-        "ZeRO stage 2 with offload_optimizer to cpu: model state takes 14 GB per GPU and 112 GB of RAM per host."
+        "ZeRO stage 2 with offload_optimizer to cpu: model state takes 14 GB per GPU and 112 GB of RAM "
+        "per host."
     )
     assert not any("offload_param to cpu" in line for line in finding.advice)
 

@@ -56,7 +56,8 @@ BUILD_ERRORS = (
     BuildError(
         r"Unsupported gpu architecture",
         "nvcc does not know this GPU's architecture",
-        "use a CUDA toolkit that supports the GPU, or name one that nvcc knows: TORCH_CUDA_ARCH_LIST=8.0+PTX.",
+        "use a CUDA toolkit that supports the GPU, or name one that nvcc knows: "
+        "TORCH_CUDA_ARCH_LIST=8.0+PTX.",
     ),
     BuildError(
         r"unsupported GNU version|Value 'c\+\+\d+' is not defined for option 'std'",

@@ -55,7 +55,8 @@ class KnownFailure:
 
 _DEEPSPEED = r"deepspeed/"
 _LESS_HOST_MEMORY = (
-    "load the model with low_cpu_mem_usage=True or under deepspeed.zero.Init, so that no rank holds all of it.",
+    "load the model with low_cpu_mem_usage=True or under deepspeed.zero.Init, so that no rank holds all "
+    "of it.",
     "use fewer ranks or data workers per host, offload less, or raise the container's or job's memory limit.",
 )
 
@@ -91,7 +92,8 @@ _ROWS = (
         "segfault",
         "{who} crashed in native code (SIGSEGV){where}.",
         (
-            "check that compiled packages (DeepSpeed's ops, flash-attn, apex) were built for this torch and CUDA.",
+            "check that compiled packages (DeepSpeed's ops, flash-attn, apex) were built for this torch "
+            "and CUDA.",
             "for the Python stack at the crash, run under dsdebug or set PYTHONFAULTHANDLER=1.",
         ),
         (
@@ -105,7 +107,8 @@ _ROWS = (
     ),
     KnownFailure(
         "bus-error",
-        "{who} died of a bus error (SIGBUS){where}. The usual cause is a full /dev/shm: Docker gives it 64 MB.",
+        "{who} died of a bus error (SIGBUS){where}. The usual cause is a full /dev/shm: Docker gives it "
+        "64 MB.",
         (
             "check `df -h /dev/shm`, and start the container with --shm-size=16g or --ipc=host.",
             "if it has room, look for a memory-mapped file that was cut short or whose disk is full.",
@@ -124,8 +127,10 @@ _ROWS = (
         "gpu-oom",
         "{who} ran out of GPU memory{where}.",
         (
-            "lower train_micro_batch_size_per_gpu or the sequence length, or turn on activation checkpointing.",
-            "if the model state is too large (about 16 bytes a parameter, which ZeRO divides), raise the stage "
+            "lower train_micro_batch_size_per_gpu or the sequence length, or turn on activation "
+            "checkpointing.",
+            "if the model state is too large (about 16 bytes a parameter, which ZeRO divides), raise the "
+            "stage "
             "or offload: `dsdebug check --parameters N --world-size N CONFIG` gives the figures.",
         ),
         (
@@ -144,7 +149,8 @@ _ROWS = (
             Sign(r"CUDA_HOME (?:does not exist|environment variable is not set)|unable to compile CUDA op"),
             Sign(r"No such file or directory: '\S*nvcc'|Command '\['which', '[^']*\+\+'\]'"),
             Sign(
-                r"Installed CUDA version [\d.]+ does not match|The detected CUDA version \([\d.]+\) mismatches"
+                r"Installed CUDA version [\d.]+ does not match"
+                r"|The detected CUDA version \([\d.]+\) mismatches"
             ),
             Sign(r"DeepSpeed ops were compiled and installed with a different version"),
         ),
@@ -158,7 +164,8 @@ _ROWS = (
         ),
         (
             Sign(
-                r"(?s)server socket has failed to (?:listen|bind).{0,500}?(?:ddress already in use|EADDRINUSE)"
+                r"(?s)server socket has failed to (?:listen|bind).{0,500}?(?:ddress already in use"
+                r"|EADDRINUSE)"
             ),
             Sign(r"Address already in use|EADDRINUSE", under=r"torch/distributed/|deepspeed/"),
         ),
@@ -180,7 +187,8 @@ _ROWS = (
     ),
     KnownFailure(
         "unfilled-auto",
-        'DeepSpeed got text where it needs a number, most likely an "auto" in the config that nothing filled in.',
+        'DeepSpeed got text where it needs a number, most likely an "auto" in the config that nothing '
+        "filled in.",
         ('replace each "auto" with a value: only Hugging Face\'s Trainer and accelerate fill them in.',),
         (
             Sign(
@@ -211,7 +219,8 @@ _ROWS = (
         "the script does not accept the --local_rank argument that the launcher adds.",
         (
             'declare it: parser.add_argument("--local_rank", "--local-rank", type=int, default=-1).',
-            "or pass --no_local_rank to the launcher, before the script, and read LOCAL_RANK from the environment.",
+            "or pass --no_local_rank to the launcher, before the script, and read LOCAL_RANK from the "
+            "environment.",
         ),
         (
             Sign(r"unrecognized arguments:.{0,2000}?--local[_-]rank"),
@@ -223,7 +232,8 @@ _ROWS = (
         "no-launcher",
         "the script ran with no launcher, so it has no rank variables (DeepSpeed then looks for MPI).",
         (
-            "start it with `deepspeed SCRIPT` or `dsdebug SCRIPT`; `dsdebug --in-process SCRIPT` runs one rank "
+            "start it with `deepspeed SCRIPT` or `dsdebug SCRIPT`; `dsdebug --in-process SCRIPT` runs "
+            "one rank "
             "in one process.",
             "install mpi4py only if you do launch with mpirun.",
         ),
@@ -240,7 +250,8 @@ _ROWS = (
         "fp16 gradients kept coming out as NaN or infinity, until the loss scale reached its minimum.",
         (
             "train in bf16 if the GPU has it, above all for a model that was pretrained in bf16.",
-            "otherwise lower the learning rate, and look for a NaN in the loss, such as from a batch with no labels.",
+            "otherwise lower the learning rate, and look for a NaN in the loss, such as from a batch "
+            "with no labels.",
         ),
         (Sign(r"Current loss scale already at minimum"),),
     ),
@@ -263,7 +274,8 @@ _ROWS = (
         "the job never started: fewer ranks joined than WORLD_SIZE says.",
         (
             "check that WORLD_SIZE (or the node count) matches the ranks that were really started.",
-            "check that every host reaches MASTER_ADDR and MASTER_PORT, and read the missing ranks' own output.",
+            "check that every host reaches MASTER_ADDR and MASTER_PORT, and read the missing ranks' own "
+            "output.",
         ),
         (
             Sign(r"waiting for clients\. \d+/\d+ clients joined|RendezvousTimeoutError"),
@@ -294,7 +306,8 @@ _ROWS = (
         "collective-stuck",
         "the ranks are all in {collective} and it does not finish, which points at the transport.",
         (
-            "with NCCL, test NCCL_P2P_DISABLE=1 first, then NCCL_IB_DISABLE=1; NCCL_DEBUG=INFO shows the path taken.",
+            "with NCCL, test NCCL_P2P_DISABLE=1 first, then NCCL_IB_DISABLE=1; NCCL_DEBUG=INFO shows the "
+            "path taken.",
             "across hosts, name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.",
         ),
         reported_by_victim=True,
@@ -315,7 +328,8 @@ _ROWS = (
         "start-up stopped after `Setting ds_accelerator`. Under stock debugpy, a package that starts Python "
         "while it is imported (Transformer Engine does) waits there for ever.",
         (
-            'in launch.json, replace "program": ".../deepspeed" with "module": "dsdebug", or use "type": "deepspeed".',
+            'in launch.json, replace "program": ".../deepspeed" with "module": "dsdebug", or use "type": '
+            '"deepspeed".',
             "with no debugger involved, run `dsdebug doctor`: it shows the stack of an import that hangs.",
         ),
     ),
@@ -328,7 +342,8 @@ _ROWS = (
         "exit-status",
         "{who} {how}, and nothing here says why.",
         (
-            "look for the ranks' own output: a wrapper script may have sent it to a log file, or to another host.",
+            "look for the ranks' own output: a wrapper script may have sent it to a log file, or to "
+            "another host.",
             "run the same command under `dsdebug exec --`, which hears from the ranks themselves.",
         ),
     ),
@@ -339,7 +354,8 @@ FAILURES = {row.id: row for row in _ROWS}
 PEER_LOST = re.compile(
     r"Connection (?:closed|reset) by (?:remote )?peer|Connection was likely closed|[Ss]ocket closed"
     r"|remote process exited or there was a network error|ncclRemoteError|NCCL communicator was aborted"
-    r"|RendezvousConnectionError|(?:DistNetworkError|gloo/transport\S*).{0,80}(?:Broken pipe|Connection refused)"
+    r"|RendezvousConnectionError|(?:DistNetworkError|gloo/transport\S*).{0,80}(?:Broken pipe"
+    r"|Connection refused)"
 )
 OP_MISSING = re.compile(
     r"(?:extensions\S{0,80}/\w+|(?<!\w)(?:cpu|fused)_\w+|/(?P<op>\w+)/(?P=op))\.so: cannot open shared object"

@@ -9,13 +9,13 @@ CHUNK_SIZE = 1 << 20
 LINE_REACH = 4096
 
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
-_TRACEBACK_LINES = 40
-# Words that make a line matter, and how many lines after it come along. Each costs a pass over the log.
+# Words that make a line matter, and how many lines after it come along. None may hold a digit.
 _WORDS = {
-    b'File "': _TRACEBACK_LINES,
-    b"Traceback (": _TRACEBACK_LINES,
-    b"FAILED": _TRACEBACK_LINES,
-    "│ /".encode(): _TRACEBACK_LINES,
+    b'File "': 8,
+    b"Traceback (": 2,
+    b"FAILED": 40,
+    b"validation error": 30,
+    "│ /".encode(): 16,
     b"local_rank: ": 4,
     b"ds_accelerator to": 4,
     b" extension": 4,
@@ -34,8 +34,8 @@ _WORDS = {
 }
 # Common words, narrowed by a pattern so that `error: 0.25` in every line of metrics costs little.
 _PATTERNS = {
-    re.compile(rb"E(?:rror(?!\w|: *\d)|xception\b|RROR: Could not consume)"): 12,
-    re.compile(rb"rror(?:: (?![\d.])|(?<=Bus error))"): 0,
+    re.compile(rb"E(?:rror(?!\w|: \d*\.)|xception\b|RROR: Could not consume)"): 12,
+    re.compile(rb"rror(?:: (?!\d*\.)|(?<=Bus error))"): 0,
     re.compile(rb"xit(?:s with|s succ|code|ed with|ing via| code| status)"): 0,
 }
 
@@ -62,14 +62,17 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def _hits(block: bytes) -> list[tuple[int, int]]:
     """Where the words are, in order, each with its count of following lines."""
+    # But for their numbers, a log's lines repeat. Searching one of each kind first saves most passes.
+    kinds = b"\n".join(set(block.translate(None, b"0123456789").splitlines()))
     hits = []
     for word, following in _WORDS.items():
-        at = block.find(word)
+        at = block.find(word) if word in kinds else -1
         while at >= 0:
             hits.append((at, following))
             at = block.find(word, at + len(word))
     for pattern, following in _PATTERNS.items():
-        hits += [(match.start(), following) for match in pattern.finditer(block)]
+        if pattern.search(kinds):
+            hits += [(match.start(), following) for match in pattern.finditer(block)]
     return sorted(hits)
 
 

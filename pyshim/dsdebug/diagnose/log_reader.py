@@ -22,14 +22,18 @@ _BUILD_OUTPUT = re.compile(r"FAILED: |rror|nvcc|Building extension module|-std=|
 _MAY_STALL = replace(FAILURES["startup-stall"], severity="warning")
 
 Handler = Callable[["LogReader", Line, re.Match[str]], None]
-_HANDLERS: list[tuple[tuple[str, ...], re.Pattern[str], Handler]] = []
+_Entry = tuple[list[str], re.Pattern[str], Handler]
+_HANDLERS: list[_Entry] = []
+_TRACEBACK_HANDLERS: list[_Entry] = []
 
 
-def _on(words: str, pattern: str) -> Callable[[Handler], Handler]:
-    """Handles lines that match. `words`, split at `|`, are a quick first test, and log_lines must pick them."""
+def _on(words: str, pattern: str, in_tracebacks: bool = False) -> Callable[[Handler], Handler]:
+    """Handles lines that match. `words`, split at `|`, are a quick first test. log_lines must pick
+    such lines, too."""
 
     def register(handler: Handler) -> Handler:
-        _HANDLERS.append((tuple(words.split("|")), re.compile(pattern), handler))
+        for handlers in (_HANDLERS, _TRACEBACK_HANDLERS) if in_tracebacks else (_HANDLERS,):
+            handlers.append((words.split("|"), re.compile(pattern), handler))
         return handler
 
     return register
@@ -62,10 +66,10 @@ class LogReader:
         self._collect(self._tracebacks.take())
         if _BUILD_OUTPUT.search(text) and (not is_traceback or "FAILED" in text):
             self._note_build_output(text)
-        for words, pattern, handler in _HANDLERS:
+        for words, pattern, handler in _TRACEBACK_HANDLERS if is_traceback else _HANDLERS:
             for word in words:
-                if word in text and (match := pattern.search(text)):
-                    if not is_traceback or handler in _IN_TRACEBACKS_TOO:
+                if word in text:
+                    if match := pattern.search(text):
                         handler(self, line, match)
                     break
 
@@ -140,7 +144,7 @@ class LogReader:
         self._start_run_if(bool(self._ended_at))
         self._expect_more(line, Diagnosis(_MAY_STALL))
 
-    @_on("Traceback", r"Traceback \(most recent call last\)")
+    @_on("Traceback", r"Traceback \(most recent call last\)", in_tracebacks=True)
     def _traceback_started(self, line: Line, match: re.Match[str]) -> None:
         self._silence = None
         is_signed = source_of(line.text[: match.start()]).rank is not None
@@ -177,6 +181,7 @@ class LogReader:
     @_on(
         "exit status|exit code|zero status",
         rf"(?:returned non-zero exit status|exited with non-zero status|[Ee]xited with exit code) {_STATUS}",
+        in_tracebacks=True,
     )
     def _wrapper_saw_a_status(self, line: Line, match: re.Match[str]) -> None:
         is_tool = re.search(r"Command '\[?'?(?:ninja|which|git|nvcc)", line.text)
@@ -193,12 +198,13 @@ class LogReader:
     @_on(
         "SIG",
         r"(?:died with <Signals\.|terminated with signal |Process \d+ got signal: <Signals\.)(SIG[A-Z]+)",
+        in_tracebacks=True,
     )
     def _child_signalled(self, line: Line, match: re.Match[str]) -> None:
         if match[1] in signal.Signals.__members__ and source_of(line.text).rank is None:
             self._run.add_exit(line.number, -signal.Signals[match[1]], match[0])
 
-    @_on("got signal", r"SignalException: Process \d+ got signal: (\d\d?)\b")
+    @_on("got signal", r"SignalException: Process \d+ got signal: (\d\d?)\b", in_tracebacks=True)
     def _launcher_signalled(self, line: Line, match: re.Match[str]) -> None:
         self._run.add_exit(line.number, -int(match[1]), match[0])
 
@@ -263,7 +269,11 @@ class LogReader:
     def _op_wanted(self, line: Line, match: re.Match[str]) -> None:
         self._expect_more(line, Diagnosis(UNCHECKED_LOCK))
 
-    @_on("file_baton", r"\bwait \(\S*file_baton\.py:\d+\)|file_baton\.py\", line \d+ in wait")
+    @_on(
+        "file_baton",
+        r"\bwait \(\S*file_baton\.py:\d+\)|file_baton\.py\", line \d+ in wait",
+        in_tracebacks=True,
+    )
     def _stack_dump_shows_the_lock(self, line: Line, match: re.Match[str]) -> None:
         self._run.add_cause(line.number, Diagnosis(UNCHECKED_LOCK, evidence=(quote(match[0]),)), None)
 
@@ -289,15 +299,6 @@ class LogReader:
         elif "unrecognized arguments" in match[0]:
             row = replace(FAILURES["exit-status"], summary="the script rejected its arguments.", advice=())
             self._run.add_cause(line.number, Diagnosis(row, evidence=(quote(match[0]),)), None)
-
-
-_IN_TRACEBACKS_TOO = (
-    LogReader._traceback_started,
-    LogReader._wrapper_saw_a_status,
-    LogReader._child_signalled,
-    LogReader._launcher_signalled,
-    LogReader._stack_dump_shows_the_lock,
-)
 
 
 def explain_log(chunks: Iterable[bytes]) -> list[Finding]:

@@ -41,7 +41,8 @@ UNCHECKED_LOCK = replace(
     severity="warning",
     summary="{who} was waiting for the build lock of {op}. A log cannot show whether the build was alive.",
     advice=(
-        "run `dsdebug doctor`: it looks for a live builder, and prints the command that removes a stale lock.",
+        "run `dsdebug doctor`: it looks for a live builder, and prints the command that removes a stale "
+        "lock.",
     ),
 )
 
@@ -186,7 +187,7 @@ class Run:
         if self.world_size == 1:
             for cause in causes:
                 cause.ranks.add(0)
-        found = []
+        found: list[tuple[int, Finding]] = []
         for cause in causes:
             is_effect = self.follow_on and cause.line == self.follow_on.line
             finding = cause.finding(*(self._effects(cause, waited) if not found and not is_effect else ()))

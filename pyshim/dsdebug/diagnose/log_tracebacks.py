@@ -4,6 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from dsdebug.diagnose.log_lines import Line
@@ -31,6 +32,7 @@ _USUAL_TYPE = re.compile(
 _ANY_TYPE = re.compile(r"((?:[\w<>]+\.)+_?[A-Z]\w+|[A-Z]+[a-z]+[A-Z]\w+)(?:: |$)")
 # Unbuffered ranks write the type, the colon and the message one by one, and so can alternate.
 _DOUBLED = re.compile(r"\b([\w.]{1,80}?Error)\1+(?:: )*")
+_PADDED_NUMBER = re.compile(r" *\d+")
 _OTHER_OUTPUT = re.compile(r"\d\d:\d\d:\d\d|\d%\||Warning|WARNING|INFO|^\W*(?:```|\$ )|^[=\-~]{9}|^\{")
 
 
@@ -39,10 +41,16 @@ class Source(NamedTuple):
     label: str
 
 
+@lru_cache(maxsize=1024)
 def source_of(prefix: str) -> Source:
     rank = _RANK.search(prefix)
     label = _LABEL.search(prefix)
     return Source(int(rank[1] or rank[2]) if rank else None, label[0].strip() if label and not rank else "")
+
+
+@lru_cache(maxsize=64)
+def _prefix_pattern(shape: str) -> re.Pattern[str]:
+    return re.compile(r"\s*" + re.escape(shape).replace("0", r" *\d+") + " ?")
 
 
 @dataclass(frozen=True)
@@ -79,9 +87,11 @@ class _Writer:
 
     def body(self, text: str) -> str | None:
         """The line without this writer's prefix, in which only digits, such as the time, may vary."""
-        shape = re.sub(r"\d+", r"\\d+", re.escape(self.prefix.strip()[:200]))
-        match = re.match(rf"\s*{shape} ?", text) if shape else None
-        return text[match.end() :] if match else None if shape else text
+        if not self.prefix:
+            return text
+        shape = _PADDED_NUMBER.sub("0", self.prefix.strip())
+        match = _prefix_pattern(shape).match(text)
+        return text[match.end() :] if match else None
 
 
 class TracebackReader:

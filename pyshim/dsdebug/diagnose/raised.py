@@ -8,7 +8,8 @@ from dsdebug.diagnose.secrets import redact_text
 
 QUOTE_LENGTH = 400
 _LIBRARY = re.compile(
-    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<|/bin/[\w-]+$|/dsdebug/(?:rank|cli|launch|__main__)|/debugpy/"
+    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<|/bin/[\w-]+$|/dsdebug/(?:rank|cli|launch|__main__)"
+    r"|/debugpy/"
     r"|(?:^|/)deepspeed/(?:__init__|runtime|ops|comm|launcher|utils)\b"
     r"|(?:^|/)torch/(?:nn|distributed|utils|autograd|optim|cuda|_)"
 )
@@ -59,5 +60,6 @@ def location(frames: Sequence[Frame]) -> str:
 
 def quote(text: str) -> str:
     """One printable line of bounded length. Secrets go first, as a cut could part one from its name."""
-    line = "".join(char for char in " ".join(redact_text(text[:8192]).split()) if char.isprintable())
+    line = " ".join(redact_text(text[:8192]).split())
+    line = line if line.isprintable() else "".join(filter(str.isprintable, line))
     return line if len(line) <= QUOTE_LENGTH else line[:QUOTE_LENGTH] + "..."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 HIDDEN = "<hidden>"
 
@@ -41,6 +42,7 @@ _KNOWN_TOKEN = re.compile(
 )
 
 
+@lru_cache(maxsize=1024)
 def looks_secret(name: str) -> bool:
     """Whether a variable, flag or key of this name is likely to hold a credential."""
     words = [word.lower() for word in _WORD.findall(name)]

@@ -1,0 +1,81 @@
+"""A process's memory limit and the kernel's count of OOM kills, from cgroup v1 or v2."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+# v1 has no word for "no limit", and gives a number near 2**63.
+_UNLIMITED = 2**60
+_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.max_usage_in_bytes", "memory.oom_control"),
+    2: ("memory.max", "memory.current", "memory.peak", "memory.events"),
+}
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Sizes are in bytes. None means no limit, or that this kernel does not say."""
+
+    limit: int | None
+    usage: int | None
+    peak: int | None
+    oom_kills: int | None
+
+
+def _number(path: Path, pattern: str = r"\A(\d+)") -> int | None:
+    try:
+        match = re.search(pattern, path.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
+class MemoryCgroup:
+    """Stays readable after its process has died, so find it while the process lives."""
+
+    version: int
+    folder: Path
+    mount: Path
+
+    def read(self) -> MemoryUse:
+        """The tightest limit on the way up, with the use at that level. Compare `oom_kills` over time."""
+        limit_file, usage_file, peak_file, events_file = _FILES[self.version]
+        levels = [level for level in (self.folder, *self.folder.parents) if level.is_relative_to(self.mount)]
+        limits = [(_number(level / limit_file), level) for level in levels]
+        real = [(limit, level) for limit, level in limits if limit is not None and limit < _UNLIMITED]
+        limit, level = min(real, key=lambda pair: pair[0]) if real else (None, self.folder)
+        counts = (_number(each / events_file, r"^oom_kill (\d+)") for each in levels)
+        kills = next((count for count in counts if count is not None), None)
+        return MemoryUse(limit, _number(level / usage_file), _number(level / peak_file), kills)
+
+
+def memory_cgroup(pid: int | str = "self", proc: Path = Path("/proc")) -> MemoryCgroup | None:
+    try:
+        memberships = (proc / str(pid) / "cgroup").read_text(errors="surrogateescape")
+        mounts = (proc / "self/mountinfo").read_text(errors="surrogateescape")
+    except OSError:
+        return None
+    # A host with both versions mounted keeps the memory controller in v1.
+    for version, member, kind in (
+        (1, r"^\d+:(?:\w+,)*memory(?:,\w+)*:(.*)", r"cgroup \S+ \S*\bmemory\b"),
+        (2, r"^0::(.*)", r"cgroup2 "),
+    ):
+        path = re.search(member, memberships, re.MULTILINE)
+        mount = re.search(rf"^\S+ \S+ \S+ (\S+) (\S+) .* - {kind}", mounts, re.MULTILINE)
+        if path and mount:
+            # A container often has its own cgroup mounted as the root, while /proc gives the host's path.
+            own, root, top = PurePosixPath(path[1]), mount[1], Path(mount[2])
+            folder = top / own.relative_to(root) if own.is_relative_to(root) else top
+            return MemoryCgroup(version, folder if folder.is_dir() else top, top)
+    return None
+
+
+def host_memory(proc: Path = Path("/proc")) -> int | None:
+    kibibytes = _number(proc / "meminfo", r"^MemTotal: +(\d+)")
+    return kibibytes and kibibytes * 1024
+
+
+def host_oom_kills(proc: Path = Path("/proc")) -> int | None:
+    """Counts every cgroup's kills, other users' too."""
+    return _number(proc / "vmstat", r"^oom_kill (\d+)")
