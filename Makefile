@@ -5,11 +5,13 @@ PYTHON ?= python3
 VENV := .venv/.installed
 NODE := node_modules/.installed
 VSIX := dist/dsdebug.vsix
+STAGE := dist/stage
+PACKAGED := $(shell find extension pyshim scripts -type f -not -name '*.pyc')
 
 .PHONY: test lint demo dist wheel vsix extension screenshot bench system shm-op clean
 .NOTPARALLEL:
 
-test: system shm-op lint
+test: system shm-op lint vsix
 	pytest -n 2 $(ARGS)
 
 lint: $(VENV) $(NODE)
@@ -33,13 +35,20 @@ dist: wheel vsix
 wheel: $(VENV)
 	python -m build --wheel --outdir dist
 
-vsix: extension
-	mkdir -p $(dir $(VSIX))
-	npm run --silent package -- --out $(VSIX)
+vsix: $(VSIX)
 
 extension: $(VENV) $(NODE)
 	python scripts/bundle.py
 	npm run --silent build
+
+# vsce reads every file below it, .venv included, before it ignores any. So it runs in a copy.
+$(VSIX): $(VENV) $(NODE) $(PACKAGED) package.json LICENSE .vscodeignore
+	$(MAKE) extension
+	rm -rf $(STAGE) && mkdir -p $(STAGE)
+	cp -r package.json LICENSE .vscodeignore bundled extension out $(STAGE)
+	cd $(STAGE) && $(CURDIR)/node_modules/.bin/vsce package --no-dependencies --allow-missing-repository \
+		--readme-path extension/README.md --out package.vsix
+	mv $(STAGE)/package.vsix $@ && rm -rf $(STAGE)
 
 # The README's picture, taken by the first VS Code journey.
 screenshot: system shm-op $(NODE)

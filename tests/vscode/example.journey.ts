@@ -1,0 +1,50 @@
+import { expect } from "@playwright/test";
+import { execFile } from "node:child_process";
+import { once } from "node:events";
+import { type AddressInfo, createServer } from "node:net";
+import * as path from "node:path";
+import { promisify } from "node:util";
+import { test } from "./editor";
+import { FULL_PYTHON, ROOT } from "./server";
+
+const EXAMPLES = path.join(ROOT, "examples");
+
+async function freePort(): Promise<number> {
+  const listener = createServer().listen(0, "127.0.0.1");
+  await once(listener, "listening");
+  const { port } = listener.address() as AddressInfo;
+  await once(listener.close(), "close");
+  return port;
+}
+
+async function stockFinalLosses(): Promise<string[]> {
+  const bin = path.dirname(FULL_PYTHON);
+  const port = await freePort();
+  const words = ["--num_gpus=2", `--master_port=${port}`, "train.py", "--deepspeed", "zero3.json"];
+  const env = { ...process.env, PATH: `${bin}:${process.env.PATH ?? ""}`, LOCAL_SIZE: "2" };
+  const { stdout } = await promisify(execFile)(path.join(bin, "deepspeed"), words, { cwd: EXAMPLES, env });
+  return stdout.match(/rank \d final loss [\d.]+/g) ?? [];
+}
+
+test("F5 stops two ZeRO-3 ranks, and Continue ends with the stock launcher's loss", async ({ editor, page }) => {
+  const stock = stockFinalLosses();
+  await editor.open(EXAMPLES);
+  await editor.setBreakpoint("train.py", "@backward");
+  await page.keyboard.press("F5");
+  await editor.expectStopped(0, 1);
+
+  const losses = new Set<string>();
+  for (const rank of [1, 0]) {
+    await editor.focus(rank);
+    await expect(editor.variable("loss")).toContainText("float32");
+    losses.add(await editor.variable("loss").innerText());
+  }
+  expect(losses.size).toBe(2);
+  await editor.screenshot("debugging");
+
+  await editor.finish();
+  const finalLosses = await stock;
+  expect(finalLosses).toHaveLength(2);
+  for (const line of finalLosses) await expect(editor.terminal).toContainText(line);
+  await editor.screenshot("finished");
+});

@@ -1,0 +1,68 @@
+import { expect } from "@playwright/test";
+import { test } from "./editor";
+
+const TRAIN = `import os
+import sys
+
+
+def main():
+    data = sys.argv[sys.argv.index("--data") + 1]
+    print(f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']} reads {data}")  # @read
+
+
+main()
+`;
+const SCRIPT = `#!/bin/bash
+LR=\${LR:-1e-4}
+deepspeed --num_gpus 8 train.py \\
+    --lr "$LR" \\
+    --data "$CORPUS" \\
+    --deepspeed ds_config.json
+`;
+const CONFIG = {
+  train_batch_size: 32,
+  train_micro_batch_size_per_gpu: 4,
+  gradient_accumulation_steps: 1,
+  zero_optimisation: { stage: 2 },
+};
+
+test("a shell script becomes a config that F5 takes to a breakpoint", async ({ editor, page }) => {
+  await editor.open(editor.project({ "train.py": TRAIN, "finetune.sh": SCRIPT, "ds_config.json": CONFIG }));
+  await editor.setBreakpoint("train.py", "@read");
+  await editor.command("Generate DeepSpeed debug config");
+  await editor.pick("finetune.sh");
+  await editor.answer("CORPUS", "my $(corpus)");
+  await expect(editor.picker.locator(".monaco-list-row", { hasText: /^2 ranks/ })).toContainText("train_batch_size");
+  await editor.screenshot("fewer-ranks");
+  await editor.pick(/^2 ranks/);
+  await expect(page.locator(".tab.active")).toContainText("launch.json");
+  await expect(editor.text).toContainText("launcherArgs");
+  await editor.screenshot("generated");
+
+  await page.keyboard.press("F5");
+  await editor.expectStopped(0, 1);
+  await editor.finish();
+  await expect(editor.terminal).toContainText("rank 1 of 2 reads my $(corpus)");
+
+  await editor.openFile("ds_config.json");
+  await editor.command("Problems: Focus on Problems View");
+  await expect(page.locator(".markers-panel")).toContainText("zero_optimization");
+  await editor.screenshot("config-check");
+});
+
+test("the CodeLens and the Run and Debug list start a script with no launch.json", async ({ editor, page }) => {
+  await editor.open(editor.project({ "train.py": TRAIN, "finetune.sh": SCRIPT.replace("8", "2") }));
+  await editor.openFile("finetune.sh");
+  await page.locator(".codelens-decoration a", { hasText: "Debug" }).first().click();
+  await editor.answer("CORPUS", "books");
+  await expect(editor.terminal).toContainText("rank 1 of 2 reads books");
+  await editor.expectNoSession();
+  await editor.screenshot("codelens");
+
+  await editor.command("Debug: Select and Start Debugging");
+  await editor.pick("DeepSpeed...");
+  await editor.pick("finetune");
+  await editor.answer("CORPUS", "news");
+  await expect(editor.terminal).toContainText("rank 1 of 2 reads news");
+  await editor.expectNoSession();
+});

@@ -1,0 +1,21 @@
+import { defineConfig } from "@playwright/test";
+
+export default defineConfig({
+  testMatch: "*.journey.ts",
+  outputDir: "../../test-results/vscode-failures",
+  reporter: "list",
+  workers: 1,
+  forbidOnly: Boolean(process.env.CI),
+  // Nothing waits for these to pass: they are generous for a machine that runs other tests meanwhile.
+  timeout: 400_000,
+  expect: { timeout: Number(process.env.T ?? 120_000) },
+  use: {
+    actionTimeout: Number(process.env.T ?? 60_000),
+    viewport: { width: 1440, height: 900 },
+    screenshot: "only-on-failure",
+    launchOptions: {
+      executablePath: process.env.CHROMIUM,
+      args: ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"],
+    },
+  },
+});
