@@ -1,0 +1,66 @@
+"""`dsdebug generate`: launch.json entries from a script, a command or an old launch.json."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from dsdebug.configs import launch_json
+from dsdebug.configs.generate import generate
+from dsdebug.configs.json_edits import dump
+from dsdebug.configs.shell.limits import MAX_TEXT
+from dsdebug.errors import UserError
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dsdebug generate",
+        usage="%(prog)s [--write] [--set NAME=VALUE] FILE [-- ARGS]",
+        description="Print a launch.json for a launch script, without running it. The current folder is "
+        "taken as the workspace. ARGS are the script's own arguments.",
+    )
+    parser.add_argument(
+        "file", metavar="FILE", help="a shell script, a Python file, a launch.json, or - for stdin"
+    )
+    parser.add_argument("--write", action="store_true", help="merge the result into .vscode/launch.json")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        type=_named_value,
+        metavar="NAME=VALUE",
+        help="give a value that would be asked for; repeatable",
+    )
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = parser.parse_args(argv[:split])
+    path = None if options.file == "-" else Path(options.file)
+
+    generated = generate(path, _read(path), Path.cwd(), dict(options.set), argv[split + 1 :])
+    notes = list(generated.notes)
+    notes += [
+        f"Asks at launch for {wanted.description}. To fix it now: --set {wanted.name}=VALUE"
+        for wanted in generated.inputs
+        if wanted.declaration is None
+    ]
+    if options.write:
+        notes.append(f"The configs are in {launch_json.write(Path.cwd(), generated)}.")
+    sys.stdout.buffer.write(dump(generated.to_json()).encode(errors="backslashreplace") + b"\n")
+    sys.stdout.flush()
+    for note in notes:
+        print(f"dsdebug: {note}", file=sys.stderr)
+    return 0
+
+
+def _named_value(word: str) -> tuple[str, str]:
+    name, equals, value = word.partition("=")
+    if not equals or not re.fullmatch(r"\w+", name):
+        raise argparse.ArgumentTypeError("expected NAME=VALUE, as in --set MODEL=small")
+    return name, value
+
+
+def _read(path: Path | None) -> str:
+    try:
+        with open(path or sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", newline="") as file:
+            return file.read(MAX_TEXT + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path or 'the input'}: {error.strerror}.") from None

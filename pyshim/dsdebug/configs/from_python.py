@@ -1,0 +1,212 @@
+"""Debug configs for a Python file: a training script, or a driver that starts the launcher itself."""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from dsdebug.configs import launchers
+from dsdebug.configs.entries import Entries, editor_would_expand, label_of
+from dsdebug.configs.model import DebugConfig, Generated
+from dsdebug.configs.shell.limits import MAX_TEXT
+from dsdebug.configs.shell.unknowns import Unknown, Unknowns, is_known
+from dsdebug.errors import UserError
+
+_STARTS_PROCESS = re.compile(
+    r"subprocess\.\w+|os\.(system|popen|exec\w+|spawn\w+|posix_spawnp?)|asyncio\.create_subprocess_\w+"
+    r"|pexpect\.\w+|pty\.spawn"
+)
+_STARTS_RANKS = re.compile(
+    r"deepspeed\.launcher\.(runner|launch)\.main|torch\.distributed\.(run|launch)\.(main|run|launch)"
+    r"|torch\.multiprocessing\.(spawn|start_processes)|.*\.(elastic_launch|notebook_launcher|launch_command)"
+)
+_TRAINS = re.compile(
+    r"deepspeed\.(initialize|init_distributed|init_inference)|.*\.init_process_group|.*Trainer"
+)
+_LAUNCHER = (
+    r"(?:\S*/)?(?:deepspeed|torchrun|srun|sbatch|mpirun|accelerate launch|(?:\S+ (?:-u )?-m )?"
+    r"(?:torch\.distributed\.(?:run|launch)|deepspeed\.launcher\.runner))"
+)
+_LAUNCH_LINE = re.compile(rf"(?:^|&&|[;\n])\s*(?:\w+=\S* +|nohup +)*{_LAUNCHER}\s+(?:[-{{%\\]|\S+\.py|$)")
+_SHELL_SCRIPT = re.compile(r"^(?:ba)?sh\s|\.sh\b")
+
+
+def from_python(
+    path: Path, text: str, workspace: Path, values: Mapping[str, str], script_args: Sequence[str]
+) -> Generated:
+    tree = _parse(text)
+    unknowns = Unknowns(values)
+    entries = Entries(workspace, unknowns, {})
+    arguments = [*script_args, *_required_arguments(tree, script_args, unknowns)]
+    env = {name: value for name, value in values.items() if name not in unknowns.answered}
+    name, cwd = label_of(path, workspace), str(workspace)
+    if _is_driver(tree):
+        entries.notes.append(f"{path.name} starts its ranks itself, so it runs once, as a command.")
+        config = entries.command(name, ["python", str(path), *arguments], cwd, env)
+    else:
+        module, cwd = _as_module(tree, path) or (None, cwd)
+        flags = ["--no_local_rank"] if _rejects_local_rank(tree) else []
+        if flags:
+            entries.notes.append(
+                f"{path.name} does not declare --local_rank, so the launcher does not pass it."
+            )
+        if editor_would_expand([*arguments, *env.values()]):
+            target = ["--module", module] if module else [str(path)]
+            config = entries.command(name, ["deepspeed", *flags, *target, *arguments], cwd, env)
+        else:
+            keys = {"module": module} if module else {"program": str(path)}
+            body = {**keys, "launcherArgs": flags, "args": entries.hidden(arguments)}
+            config = DebugConfig(entries.entry(name, body, cwd, entries.hidden_env(env)))
+        entries.notes.append(
+            'It starts one rank for each device. For fewer, put --num_gpus in "launcherArgs".'
+        )
+    named = launchers.named_ds_config(arguments)
+    config = replace(config, ds_config=Path(cwd, named) if named and is_known(named) else None)
+    return Generated((config,), tuple(entries.inputs.values()), tuple(dict.fromkeys(entries.notes)))
+
+
+def is_driver_file(path: Path) -> bool:
+    try:
+        is_readable = os.path.isfile(path) and path.stat().st_size <= MAX_TEXT
+        return is_readable and _is_driver(_parse(path.read_text("utf-8-sig", "replace")))
+    except (OSError, UserError):
+        return False
+
+
+def _parse(text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text.removeprefix("\ufeff"))
+    except SyntaxError as error:
+        raise UserError(f"line {error.lineno or 1} is not valid Python: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise UserError(f"cannot be read as Python: {error}") from None
+
+
+def _calls(tree: ast.Module) -> list[tuple[str, ast.Call]]:
+    """Each call in source order, under the full name of what it calls."""
+    imported = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imported.update({alias.asname: alias.name for alias in node.names if alias.asname})
+        elif isinstance(node, ast.ImportFrom):
+            imported.update(
+                {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+            )
+    calls = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            names: list[str] = []
+            target = node.func
+            while isinstance(target, ast.Attribute):
+                names.insert(0, target.attr)
+                target = target.value
+            head = target.id if isinstance(target, ast.Name) else ""
+            calls.append((".".join([imported.get(head, head), *names]), node))
+    return sorted(calls, key=lambda call: (call[1].lineno, call[1].col_offset))
+
+
+def _string(node: ast.AST) -> str:
+    """A string literal, with {} for whatever is filled in."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(map(_string, node.values))
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else "{}"
+
+
+def _command_lines(tree: ast.Module) -> list[str]:
+    """Strings and lists that could be commands. Docstrings and help texts only talk of them."""
+    prose = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    prose |= {
+        id(n.value)
+        for n in ast.walk(tree)
+        if isinstance(n, ast.keyword) and n.arg in ("help", "choices", "epilog")
+    }
+    lines = []
+    for node in ast.walk(tree):
+        if id(node) in prose:
+            continue
+        if isinstance(node, ast.List | ast.Tuple):
+            lines.append(" ".join(map(_string, node.elts)) + " ")
+        elif isinstance(node, ast.Constant | ast.JoinedStr):
+            lines.append(_string(node)[:2000])
+    return lines
+
+
+def _is_driver(tree: ast.Module) -> bool:
+    names = [name for name, _ in _calls(tree)]
+    if any(map(_STARTS_RANKS.fullmatch, names)):
+        return True
+    if not any(map(_STARTS_PROCESS.fullmatch, names)):
+        return False
+    lines = _command_lines(tree)
+    if any(map(_LAUNCH_LINE.search, lines)):
+        return True
+    is_hint = any(_SHELL_SCRIPT.search(line) or re.fullmatch(_LAUNCHER, line) for line in lines)
+    return is_hint and not any(map(_TRAINS.fullmatch, names))
+
+
+def _options(tree: ast.Module) -> list[tuple[list[str], dict[str | None, ast.expr]]]:
+    return [
+        (
+            [_string(argument) for argument in call.args],
+            {keyword.arg: keyword.value for keyword in call.keywords},
+        )
+        for name, call in _calls(tree)
+        if name.endswith(".add_argument") and call.args
+    ]
+
+
+def _required_arguments(tree: ast.Module, given: Sequence[str], unknowns: Unknowns) -> list[str]:
+    """What argparse would stop without."""
+    if any(name.endswith(".add_subparsers") for name, _ in _calls(tree)):
+        return []
+    typed = {word.partition("=")[0] for word in given}
+    positionals, options = [], []
+    for spellings, settings in _options(tree):
+        flag = max(spellings, key=len)
+        name = re.sub(r"\W", "_", flag.lstrip("-")).upper()
+        if not re.fullmatch(r"-*[\w.-]+", flag) or name == "LOCAL_RANK" or "action" in settings:
+            continue
+        summary = _string(settings["help"]) if "help" in settings else "{}"
+        unknown = Unknown(
+            "missing", name, f"the value of {flag}" if "{}" in summary else " ".join(summary.split())
+        )
+        if not flag.startswith("-") and not given and "nargs" not in settings:
+            positionals.append(unknowns.answer_or_mark(unknown))
+        elif getattr(settings.get("required"), "value", False) is True and typed.isdisjoint(spellings):
+            options += [flag, unknowns.answer_or_mark(unknown)]
+    return positionals + options
+
+
+def _rejects_local_rank(tree: ast.Module) -> bool:
+    """Only when the file builds its whole parser itself, so that nothing else can declare the flag."""
+    calls = _calls(tree)
+    parsers = {name.rpartition(".")[0] for name, _ in calls if name.endswith(".parse_args")}
+    makers = [call for name, call in calls if name == "argparse.ArgumentParser"]
+    if (
+        not parsers
+        or not makers
+        or any(keyword.arg == "parents" for call in makers for keyword in call.keywords)
+    ):
+        return False
+    is_shared = any(
+        isinstance(argument, ast.Name) and argument.id in parsers and name != "deepspeed.add_config_arguments"
+        for name, call in calls
+        for argument in [*call.args, *(keyword.value for keyword in call.keywords)]
+    )
+    return not is_shared and not any("--local_rank" in flags or "{}" in flags for flags, _ in _options(tree))
+
+
+def _as_module(tree: ast.Module, path: Path) -> tuple[str, str] | None:
+    """A file with relative imports runs only as a module: its name, and the folder to run it from."""
+    levels = [node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level]
+    if not levels or len(path.parents) <= max(levels):
+        return None
+    root = path.parents[max(levels)]
+    while (root / "__init__.py").exists() and root != root.parent:
+        root = root.parent
+    return ".".join(path.relative_to(root).with_suffix("").parts), str(root)

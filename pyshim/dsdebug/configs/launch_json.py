@@ -1,0 +1,164 @@
+"""Reads and changes a workspace's .vscode/launch.json, keeping what is already there."""
+
+import os
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dsdebug.configs import credentials, jsonc
+from dsdebug.configs.json_edits import Edit, Editor, apply, dump
+from dsdebug.configs.launchers import named_ds_config, rank_count
+from dsdebug.configs.migration import Conversion, convert, entries_of, without_secrets
+from dsdebug.configs.model import Body, DebugConfig, Generated, Input
+from dsdebug.errors import UserError
+
+MAX_SIZE = 5_000_000
+
+
+def path_in(workspace: Path) -> Path:
+    return workspace / ".vscode" / "launch.json"
+
+
+def stock_entries(text: str, workspace: Path) -> list[Conversion]:
+    """The entries that run a launcher under stock debugpy, each with its replacement. Takes broken text."""
+    document, editor = jsonc.parse_tolerant(text), Editor(text)
+    conversions = [
+        convert(editor, entry)
+        for entry in (entries_of(document.root) if document.root else ())
+        if not any(entry.start <= problem.start <= entry.end for problem in document.problems)
+    ]
+    return [found for found in conversions if found.replacement != text[found.start : found.end]]
+
+
+def from_launch_json(text: str, workspace: Path) -> Generated:
+    root, editor = jsonc.parse(text), Editor(text)
+    entries = entries_of(root)
+    if not entries:
+        raise UserError(
+            'it has no "configurations" to migrate. Give a launch script, a Python file or a launch.json; '
+            "for a DeepSpeed config, use `dsdebug check`"
+        )
+    conversions = [convert(editor, entry) for entry in entries]
+    secrets: list[str] = []
+    configs = []
+    for found in conversions:
+        body = without_secrets(jsonc.parse(found.replacement).plain(), secrets)
+        line = text.count("\n", 0, found.start)
+        is_ours = body.get("type") == "deepspeed" and body.get("request") == "launch"
+        configs.append(
+            DebugConfig(body, line, rank_count(body), _ds_config(body, workspace))
+            if is_ours
+            else DebugConfig(body)
+        )
+    notes = [note for found in conversions for note in found.notes]
+    notes += map(credentials.export_note, dict.fromkeys(secrets))
+    converted = apply(text, (Edit(*found[:3]) for found in conversions))
+    if converted == text:
+        notes.append("No entry runs a launcher under stock debugpy, so none was converted.")
+    inputs = tuple(
+        Input(str(item["id"]), str(item.get("description", "")), item)
+        for item in _objects((root.get("launch") or root).get("inputs"))
+        if "id" in item
+    )
+    is_whole = root.get("configurations") is not None and not secrets
+    return Generated(tuple(configs), inputs, tuple(notes), converted if is_whole else None)
+
+
+def _ds_config(body: Body, workspace: Path) -> Path | None:
+    words = body.get("args") or body.get("command")
+    named = named_ds_config([str(word) for word in words]) if isinstance(words, list) else None
+    if named is None:
+        return None
+    folder, name = (
+        str(text).replace("${workspaceFolder}", str(workspace)) for text in (body.get("cwd", ""), named)
+    )
+    return None if "${" in folder + name else Path(os.path.normpath(workspace / folder / name))
+
+
+def _objects(array: jsonc.Node | None) -> list[Body]:
+    return [item.plain() for item in array.items if item.kind == "object"] if array else []
+
+
+def _identity(body: Body) -> Body:
+    return without_secrets({**body, "name": None}, [])
+
+
+def merge(text: str | None, generated: Generated) -> str:
+    """Adds the configs that are not there under any name, and converts stock entries that they came from.
+
+    Nothing else is replaced, because the user may have edited it: a name that is taken gets a number.
+    """
+    text = text or ""
+    document = jsonc.parse_tolerant(text)
+    if document.root is None and not document.problems:
+        comments = text.rstrip() + "\n" if document.comments else ""
+        return comments + (generated.migrated_text or dump(generated.to_json()) + "\n")
+    if jsonc.parse(text).kind != "object":
+        raise UserError('it should hold one object, with "configurations" in it')
+    wanted = [_identity(config.body) for config in generated.configs]
+    conversions = stock_entries(text, Path())
+    text = apply(
+        text, (Edit(*c[:3]) for c in conversions if _identity(jsonc.parse(c.replacement).plain()) in wanted)
+    )
+    present = _objects(jsonc.parse(text).get("configurations"))
+    identities, names = [_identity(body) for body in present], [body.get("name") for body in present]
+    added = []
+    for config, identity in zip(generated.configs, wanted, strict=True):
+        if identity not in identities:
+            names.append(_free_name(config.body.get("name", "unnamed"), names))
+            added.append({**config.body, "name": names[-1]})
+    text = _extended(text, "configurations", added)
+    ids = [item.get("id") for item in _objects(jsonc.parse(text).get("inputs"))]
+    return _extended(text, "inputs", [item.to_json() for item in generated.inputs if item.name not in ids])
+
+
+def _free_name(name: Any, taken: Sequence[Any]) -> Any:
+    options = [name, *(f"{name} ({number})" for number in range(2, len(taken) + 3))]
+    return next(option for option in options if option not in taken)
+
+
+def _extended(text: str, key: str, values: list[Body]) -> str:
+    if not values:
+        return text
+    root, editor = jsonc.parse(text), Editor(text)
+    array = root.get(key)
+    if array is None:
+        return apply(text, editor.append(root, [values], key))
+    if array.kind != "array":
+        raise jsonc.JsoncError(text, jsonc.Problem(f'"{key}" should be a list', array.start, array.end))
+    return apply(text, editor.append(array, values))
+
+
+def write(workspace: Path, generated: Generated) -> Path:
+    """Merges into the workspace's launch.json. The file is never seen half written."""
+    path = path_in(workspace)
+    try:
+        if path.exists() and (not path.is_file() or path.stat().st_size > MAX_SIZE):
+            raise UserError(f"it is not a plain file of up to {MAX_SIZE:,} bytes")
+        before = path.read_bytes().decode() if path.exists() else None
+        after = merge(before, generated)
+        if after != before:
+            _replace(path.resolve(), after.encode(errors="backslashreplace"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is left as it is: it is not UTF-8.") from None
+    except UserError as error:
+        raise UserError(f"{path} is left as it is: {error}.") from None
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}.") from None
+    return path
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,41 @@
+"""What `generate` gives."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Body = dict[str, Any]  # one entry of launch.json's "configurations"
+
+
+@dataclass(frozen=True)
+class DebugConfig:
+    body: Body
+    line: int | None = None  # of its launch in the source, from 0
+    ranks: int | None = None
+    ds_config: Path | None = None  # the DeepSpeed config that it names
+
+
+@dataclass(frozen=True)
+class Input:
+    """A value that stands in the configs as `${input:NAME}`. Give it under that name in `values`."""
+
+    name: str
+    description: str
+    declaration: Body | None = None  # the entry of an old launch.json that defines it
+
+    def to_json(self) -> Body:
+        return self.declaration or {"id": self.name, "type": "promptString", "description": self.description}
+
+
+@dataclass(frozen=True)
+class Generated:
+    configs: tuple[DebugConfig, ...]
+    inputs: tuple[Input, ...] = ()
+    notes: tuple[str, ...] = ()
+    migrated_text: str | None = None  # for an old launch.json: all of it, converted, with its comments
+
+    def to_json(self) -> Body:
+        document: Body = {"version": "0.2.0", "configurations": [config.body for config in self.configs]}
+        if self.inputs:
+            document["inputs"] = [wanted.to_json() for wanted in self.inputs]
+        return document

@@ -1,0 +1,1 @@
+"""Works out what a bash script would run, and runs nothing."""

@@ -1,0 +1,131 @@
+"""Conditions that could go either way: both sides run, and whatever then differs becomes an unknown."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dsdebug.configs.shell.state import Array, Context, State, Status, Variable, Write
+from dsdebug.configs.shell.streams import Streams
+from dsdebug.configs.shell.unknowns import MARK, OPAQUE, Choice, Unknown
+
+
+class Exit(Exception):  # noqa: N818 (a jump, not an error)
+    def __init__(self, status: Status) -> None:
+        self.status = status
+        self.guards: list[str] = []  # what the nearest test before the exit found absent
+
+
+class Jump(Exception):  # noqa: N818
+    """`return`, `break` or `continue`."""
+
+    def __init__(self, keyword: str, levels: int = 1) -> None:
+        self.keyword = keyword
+        self.levels = levels
+
+
+@dataclass(frozen=True)
+class Fork:
+    choice: Choice
+    roots: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Escape:
+    jump: Jump
+    state: State
+    fork: Fork
+
+
+class Branches:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.escapes: list[_Escape] = []  # sides that jumped ahead, until the other side gets there too
+
+    def both(self, fork: Fork, sides: Sequence[Callable[[], Status]], streams: Streams) -> Status:
+        context = self._context
+        if fork.choice in context.setting.choices:
+            return sides[not context.setting.choices[fork.choice]]()
+        before, position = context.state, streams.stdin.position
+        first_event, first_escape, first_output = (
+            len(context.events),
+            len(self.escapes),
+            len(streams.stdout.pieces),
+        )
+        states, outputs, stop = [], set(), Exit(None)
+        for side in sides:
+            context.budget.spend(len(before.variables) // 20)
+            context.state, streams.stdin.position = before.copy(), position
+            try:
+                status = side()
+                context.state.status = status
+                states.append(context.state)
+                outputs.add(streams.stdout.take(first_output))
+            except Jump as jump:
+                self.escapes.append(_Escape(jump, context.state, fork))
+                outputs.add(streams.stdout.take(first_output) + OPAQUE)
+            except Exit as caught:
+                stop = caught
+                streams.stdout.take(first_output)
+        streams.stdout.write(OPAQUE if len(outputs) > 1 else "".join(outputs))
+        context.files.update(
+            (event.path, OPAQUE) for event in context.events[first_event:] if isinstance(event, Write)
+        )
+        if not states:
+            if len(self.escapes) == first_escape:
+                raise stop
+            escape = self.escapes.pop()
+            context.state = escape.state
+            raise escape.jump
+        context.state = states[0] if len(states) == 1 else self._merged(fork, states[0], states[1])
+        return context.state.status
+
+    def rejoin(self, keyword: str, since: int) -> None:
+        """Takes in the sides whose jump lands here."""
+        waiting = self.escapes[since:]
+        del self.escapes[since:]
+        for escape in reversed(waiting):
+            if escape.jump.keyword == keyword and escape.jump.levels == 1:
+                self._context.state = self._merged(escape.fork, escape.state, self._context.state)
+            else:
+                self.escapes.insert(since, escape)
+
+    def _merged(self, fork: Fork, first: State, second: State) -> State:
+        self._context.budget.spend(len(first.variables) // 20)
+        for name in {**first.variables, **second.variables}:
+            ours, theirs = first.variables.get(name), second.variables.get(name)
+            if ours != theirs:
+                sides = [side or Variable(None) for side in (ours, theirs)]
+                value = sides[0].value
+                if value != sides[1].value:
+                    value = self._either(fork, name, [side.value for side in sides])
+                first.variables[name] = Variable(
+                    value, any(side.exported for side in sides), sides[0].attributes
+                )
+        if first.cwd != second.cwd:
+            first.cwd = self._either(fork, "FOLDER", [first.cwd, second.cwd])
+        if first.arguments != second.arguments:
+            first.arguments = (self._either(fork, "ARGUMENTS", [None, None]),)
+        first.functions = {**second.functions, **first.functions}
+        first.status = first.status if first.status == second.status else None
+        return first
+
+    def _either(self, fork: Fork, hint: str, values: list[str | Array | None]) -> str:
+        unknowns = self._context.unknowns
+        texts = [value if isinstance(value, str) else "" for value in values]
+        inner = unknowns.within(texts)
+        is_one_word = all(len(text.split()) == 1 for text in texts) and all(u.is_one_word for u in inner)
+        # An `elif` chain merges a variable again and again; it is still one question.
+        earlier = [
+            u.name for u in inner if u.choice and u.name.startswith(hint) and unknowns.mark(u) in texts
+        ]
+        name = earlier[0] if earlier else unknowns.name_for(hint, repr((fork.choice, values)))
+        description = f"depends on {fork.choice}"
+        if (
+            is_one_word
+            and not fork.choice.is_loop
+            and not any(MARK.search(text) or len(text) > 40 for text in texts)
+        ):
+            description += f": {' or '.join(texts)}"
+        roots = tuple(dict.fromkeys((*fork.roots, *unknowns.roots(texts))))
+        return unknowns.answer_or_mark(
+            Unknown("computed", name, description, roots, fork.choice, is_one_word)
+        )

@@ -1,0 +1,290 @@
+"""Simple commands: assignments, redirects, functions, builtins, other scripts and outside programs."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+
+from dsdebug.configs.shell import declarations
+from dsdebug.configs.shell.arithmetic import BadArithmeticError
+from dsdebug.configs.shell.branches import Branches, Exit, Jump
+from dsdebug.configs.shell.builtins import BUILTINS
+from dsdebug.configs.shell.expansion import Expander
+from dsdebug.configs.shell.limits import CHARACTERS_PER_STEP, check_depth
+from dsdebug.configs.shell.parser import clean, parse
+from dsdebug.configs.shell.state import Call, Context, State, Status, Variable
+from dsdebug.configs.shell.streams import Input, Output, Streams
+from dsdebug.configs.shell.syntax import Block, Command, Redirect, ShellSyntaxError, Simple, Substitution
+from dsdebug.configs.shell.unknowns import OPAQUE, is_known
+from dsdebug.configs.shell.utilities import emulate
+from dsdebug.configs.shell.wrappers import unwrap
+
+# These are run for their answer. Anything else is taken to succeed, unless an `if` or a loop asks.
+_QUESTIONS = frozenset({
+    "cmp", "command", "diff", "egrep", "grep", "hash", "lsof", "nc", "nvidia-smi", "pgrep", "ping", "type",
+    "which",
+})  # fmt: skip
+_SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
+
+_parse_once = lru_cache(maxsize=128)(parse)
+
+
+class Commands:
+    def __init__(
+        self, context: Context, branches: Branches, run: Callable[[Command, Streams], Status]
+    ) -> None:
+        self.context = context
+        self.expander = Expander(context, self._capture)
+        self.is_asking = False  # in the condition of an `if` or a loop
+        self._branches = branches
+        self._run = run
+        self._depth = 0
+        self._captures = 0
+        self._stdin = Input()
+
+    def run(self, command: Simple, streams: Streams) -> Status:
+        context = self.context
+        context.line = context.line if command.line is None else command.line
+        context.budget.spend(len(command.words) // 2)
+        self._stdin = streams.stdin
+        if command.words and command.words[0].source in declarations.DECLARERS:
+            declarations.declare(self.expander, command.words[0].source, command.words[1:])
+            return 0
+        argv = self.expander.arguments(command.words)
+        if argv:
+            with self.redirected(command.redirects, streams) as inner, self._prefixed(command):
+                return self._dispatch(argv, inner)
+        with self.redirected(command.redirects, streams) as inner:
+            for assignment in command.assignments:
+                declarations.assign(self.expander, assignment)
+            if self._captures and not command.assignments and inner.stdin is not streams.stdin:
+                inner.stdout.write(inner.stdin.read_all())  # $(<file)
+        substitutes = any(
+            isinstance(part, Substitution) for a in command.assignments for part in a.value.parts
+        )
+        return context.state.status if substitutes else 0
+
+    @contextmanager
+    def _prefixed(self, command: Simple) -> Iterator[None]:
+        """`NAME=value command` sets and exports for that command alone."""
+        context = self.context
+        before = {
+            assignment.name: context.state.variables.get(assignment.name)
+            for assignment in command.assignments
+        }
+        for assignment in command.assignments:
+            declarations.assign(self.expander, assignment)
+            context.exports.add(assignment.name)
+            context.state.variables[assignment.name] = Variable(context.lookup(assignment.name), True)
+        try:
+            yield
+        finally:
+            self._restore(before)
+
+    def _restore(self, variables: Mapping[str, Variable | None]) -> None:
+        for name, variable in variables.items():
+            if variable is None:
+                self.context.state.variables.pop(name, None)
+            else:
+                self.context.state.variables[name] = variable
+
+    @contextmanager
+    def redirected(self, redirects: Sequence[Redirect], streams: Streams) -> Iterator[Streams]:
+        stdin, stdout, file = streams.stdin, streams.stdout, None
+        for redirect in redirects:
+            if redirect.operator.startswith("<") and redirect.descriptor in ("", "0"):
+                stdin = Input(self._input(redirect))
+            elif redirect.operator.startswith((">", "&")) and redirect.descriptor in ("", "1"):
+                stdout, target = Output(), self.expander.text(redirect.target.parts)
+                if redirect.operator != ">&" or not re.fullmatch(r"[0-9]+|-", target):
+                    file = self.context.absolute(target)
+                    self.context.write_file(file, "", append=redirect.operator.endswith(">>"))
+        try:
+            yield Streams(stdin, stdout)
+        finally:
+            if file:
+                self.context.write_file(file, stdout.take(), append=True)
+
+    def _input(self, redirect: Redirect) -> str:
+        parts = redirect.target.parts
+        if parts and isinstance(parts[0], Substitution) and parts[0].source.startswith("<("):
+            return self._capture(parts[0].code)
+        text = self.expander.text(parts)
+        if redirect.operator.startswith("<<"):
+            return text + "\n" * (redirect.operator == "<<<")
+        return self.context.read_file(text) if redirect.operator == "<" else OPAQUE
+
+    def _dispatch(self, argv: list[str], streams: Streams) -> Status:
+        state = self.context.state
+        if argv[0] in state.functions:
+            return self._call_function(argv, streams)
+        unwrapped = unwrap(argv)
+        before = {name: state.variables.get(name) for name in unwrapped.variables}
+        for name, value in unwrapped.variables.items():
+            state.variables[name] = Variable(None, value is not None, from_caller=True)
+            if value is not None:
+                self.context.assign(name, value)
+        status = self._execute(unwrapped.argv, streams)
+        self._restore(before)
+        if argv[0] == "exec" and len(argv) > 1:
+            raise Exit(status)
+        return status
+
+    def _execute(self, argv: list[str], streams: Streams) -> Status:
+        name = argv[0]
+        if name in BUILTINS:
+            try:
+                return BUILTINS[name](self.expander, argv, streams)
+            except BadArithmeticError as error:
+                self.context.note(f"bash cannot work out the arithmetic of `{name}`: {error}.")
+                return 1
+        if name == "eval":
+            with self._nested():
+                return self._run_text(" ".join(argv[1 + (argv[1:2] == ["--"]) :]), streams)
+        if name in ("source", ".") and len(argv) > 1:
+            return self._source(argv, streams)
+        if os.path.basename(name) in _SHELLS or ("/" in name and name.endswith((".sh", ".bash"))):
+            return self._child_shell(argv, streams)
+        return self._outside(argv, streams)
+
+    @contextmanager
+    def _nested(self) -> Iterator[None]:
+        self._depth += 1
+        check_depth(self._depth)
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def _parsed(self, text: str) -> Block:
+        self.context.budget.spend(len(text) * 10 // CHARACTERS_PER_STEP)
+        return _parse_once(text)
+
+    def _run_text(self, text: str, streams: Streams) -> Status:
+        try:
+            return self._run(self._parsed(text), streams)
+        except ShellSyntaxError as error:
+            self.context.note(f"in the text that runs here, {error}.")
+            streams.stdout.write(OPAQUE)
+            return 2
+
+    def in_subshell(self, run: Callable[[], Status], state: State | None = None) -> Status:
+        context = self.context
+        before, escapes = context.state, len(self._branches.escapes)
+        context.budget.spend(len(before.variables) // 50)
+        context.state = state or before.copy()
+        try:
+            before.status = run()
+        except (Exit, Jump):
+            before.status = context.state.status
+        finally:
+            context.state = before
+            del self._branches.escapes[escapes:]
+        return before.status
+
+    def _capture(self, code: str) -> str:
+        streams = Streams(self._stdin, Output())
+        self._captures += 1
+        with self._nested():
+            self.in_subshell(lambda: self._run_text(code, streams))
+        self._captures -= 1
+        return streams.stdout.take()
+
+    def _until_return(self, run: Callable[[], Status]) -> Status:
+        escapes = len(self._branches.escapes)
+        with self._nested():
+            try:
+                status = run()
+                self.context.state.status = status
+            except Jump as jump:
+                if jump.keyword != "return":
+                    raise
+        self._branches.rejoin("return", escapes)
+        return self.context.state.status
+
+    def _call_function(self, argv: list[str], streams: Streams) -> Status:
+        context = self.context
+        state, line = context.state, context.line
+        body, before = state.functions[argv[0]], (state.arguments, state.first_argument)
+        # `main "$@"` hands the user's own arguments on, numbers and all.
+        is_forwarded = tuple(argv[1:]) == state.arguments and self._depth == 0 and argv[0] == "main"
+        state.arguments, state.first_argument = (
+            tuple(argv[1:]),
+            state.first_argument if is_forwarded else None,
+        )
+        state.shadowed += ({},)
+        try:
+            return self._until_return(lambda: self._run(body, streams))
+        finally:
+            state, context.line = context.state, line
+            self._restore(state.shadowed[-1])
+            state.shadowed = state.shadowed[:-1]
+            state.arguments, state.first_argument = before
+
+    def _source(self, argv: list[str], streams: Streams) -> Status:
+        context = self.context
+        path = context.absolute(argv[1])
+        # These set up an environment by running programs; the script's own config does that properly.
+        is_setup = re.search(r"/(activate|conda\.sh|\.(bash_?|zsh)(rc|profile)|\.?profile)$|^/etc/", path)
+        text = OPAQUE if is_setup else context.read_file(path)
+        if OPAQUE in text:
+            if not is_setup:
+                context.note(f"cannot read {argv[1]}, so what it sets is not known.")
+            self._record(["source", *argv[1:]])
+            return 0
+        state = context.state
+        file, arguments = state.file, (state.arguments, state.first_argument)
+        state.file = argv[1]
+        if argv[2:]:
+            state.arguments, state.first_argument = tuple(argv[2:]), None
+        status = self._until_return(lambda: self._run_text(clean(text), streams))
+        context.state.file = file
+        if argv[2:]:
+            context.state.arguments, context.state.first_argument = arguments
+        return status
+
+    def _child_shell(self, argv: list[str], streams: Streams) -> Status:
+        context = self.context
+        words, flags = argv[os.path.basename(argv[0]) in _SHELLS :], ""
+        while words and re.fullmatch(r"-[a-z]+|--login", words[0]):
+            flags += words[0]
+            words = words[1 + words[0].endswith("o") :]
+        if "c" in flags and words:
+            text, words = words[0], words[1:] or argv[:1]
+        else:
+            text = clean(context.read_file(words[0])) if words else OPAQUE
+        if OPAQUE in text:
+            return self._outside(argv, streams)
+        parent = context.state
+        variables = {name: v for name, v in parent.variables.items() if v.exported or v.value is None}
+        child = State(parent.cwd, words[0], words[0], tuple(words[1:]), None, variables)
+        with self._nested():
+            return self.in_subshell(lambda: self._run_text(text, streams), child)
+
+    def _outside(self, argv: list[str], streams: Streams) -> Status:
+        context = self.context
+        name = os.path.basename(argv[0])
+        operands = [word for word in argv[1:] if not word.startswith("-")]
+        if name == "tee":
+            text = streams.stdin.read_all()
+            for path in operands:
+                context.write_file(path, text, append="-a" in argv)
+            streams.stdout.write(text)
+            return 0
+        if name == "mkdir":
+            context.folders_made.update(map(context.absolute, operands))
+        output = emulate(context, argv, streams.stdin)
+        streams.stdout.write(OPAQUE if output is None else output)
+        if output is not None and is_known(output):
+            return int(name == "expr" and output == "0\n")
+        self._record(argv)
+        is_question = name in _QUESTIONS or self.is_asking or not is_known(name)
+        return None if is_question and name != "mkdir" else 0
+
+    def _record(self, argv: list[str]) -> None:
+        context = self.context
+        state = context.state
+        context.budget.spend(len(state.variables) // 50)
+        variables = {name: v for name, v in state.variables.items() if v.exported or v.from_caller}
+        context.events.append(Call(tuple(argv), variables, state.cwd, context.line, self._captures > 0))

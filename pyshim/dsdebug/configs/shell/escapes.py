@@ -1,0 +1,19 @@
+"""Backslash escapes, as `$'...'`, `echo -e` and `printf` read them."""
+
+import re
+
+_NAMED = dict(zip("abeEfnrtv\\", "\a\b\x1b\x1b\f\n\r\t\v\\", strict=True))
+_HEX = r"x[0-9a-fA-F]{1,2}|u[0-9a-fA-F]{1,4}|U000[0-9a-fA-F]{5}"
+_C_STYLE = re.compile(rf"""\\([abeEfnrtv\\'"?]|[0-7]{{1,3}}|{_HEX})""")
+_ECHO_STYLE = re.compile(rf"\\([abeEfnrtv\\]|0[0-7]{{0,3}}|{_HEX})")
+
+
+def unescape(text: str, *, echo: bool = False) -> str:
+    return (_ECHO_STYLE if echo else _C_STYLE).sub(_character, text)
+
+
+def _character(match: re.Match[str]) -> str:
+    code = match[1]
+    if code[0] in "xuU":
+        return chr(int(code[1:], 16))
+    return chr(int(code, 8) & 0xFF) if code.isdigit() else _NAMED.get(code, code)

@@ -1,0 +1,116 @@
+"""Passes over a script until it reaches its launches.
+
+The first pass is bash with nothing supplied. If the script then stops at a usage check, what the check found
+absent is taken as supplied but unknown, and the script is read again.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from dsdebug.configs.shell.branches import Exit, Jump
+from dsdebug.configs.shell.interpreter import Interpreter
+from dsdebug.configs.shell.limits import MAX_DEPTH, Budget, LimitError
+from dsdebug.configs.shell.parser import clean, parse
+from dsdebug.configs.shell.state import Call, Context, Setting, State, Variable
+from dsdebug.configs.shell.streams import Input, Output, Streams
+from dsdebug.configs.shell.syntax import ShellSyntaxError
+from dsdebug.configs.shell.unknowns import MARK, Choice, Unknown
+from dsdebug.errors import UserError
+
+MAX_PASSES = 24
+
+_ARGUMENT = re.compile(r"(?:ARG)?([1-9][0-9]?)")
+# NAME="--flag", NAME="$NAME --flag" or NAME+=(...), outside a comment.
+_SWITCH = re.compile(r"""(?m)^[ \t]*#.*|\b(\w+)(?:\+=|=\(?["']?(?:\$\{?\1\}?"?[ \\]|[\s\\]*--?[A-Za-z]))""")
+
+
+class Script:
+    def __init__(
+        self,
+        text: str,
+        path: str,
+        is_launch: Callable[[Call], bool],
+        is_secret: Callable[[str, str], bool],
+    ) -> None:
+        text = clean(text)
+        if "\0" in text or MARK.search(text):
+            raise UserError("this is not a text file in UTF-8. Save it as UTF-8")
+        self._path = path
+        self._is_launch = is_launch
+        self._is_secret = is_secret
+        self._budget = Budget()
+        try:
+            self._program = parse(text, with_lines=True)
+        except RecursionError:
+            raise _too_deep() from None
+        self._switches = frozenset(_SWITCH.findall(text))
+
+    def evaluate(
+        self,
+        cwd: str,
+        values: Mapping[str, str],
+        arguments: Sequence[str],
+        choices: Mapping[Choice, bool] | None = None,
+    ) -> Context:
+        numbered = {
+            int(match[1]): text for name, text in values.items() if (match := _ARGUMENT.fullmatch(name))
+        }
+        numbered = {**dict(enumerate(arguments, 1)), **numbered}
+        setting = Setting(cwd, values, numbered, self._switches, self._is_secret, choices=choices or {})
+        for _ in range(MAX_PASSES):
+            context, stop = self._pass(setting)
+            following = self._next_setting(context, stop)
+            if following == setting:
+                break
+            setting = following
+        if isinstance(stop, ShellSyntaxError):
+            if not self._has_launch(context):
+                raise stop
+            context.notes.append(f"Bash would stop after the launch: {stop}.")
+        return context
+
+    def _has_launch(self, context: Context) -> bool:
+        return any(isinstance(event, Call) and self._is_launch(event) for event in context.events)
+
+    def _next_setting(self, context: Context, stop: Exception | None) -> Setting:
+        setting = context.setting
+        named = {
+            n: setting.values[name] for n, name in context.argument_names.items() if name in setting.values
+        }
+        if not named.items() <= setting.arguments.items():
+            return replace(setting, arguments={**setting.arguments, **named})
+        if self._has_launch(context):
+            return setting
+        guards = set(stop.guards if isinstance(stop, Exit) else ()) - setting.required
+        return replace(setting, required=setting.required | (guards or set(context.assumed)))
+
+    def _pass(self, setting: Setting) -> tuple[Context, Exception | None]:
+        state = State(setting.cwd, self._path, self._path)
+        context = Context(setting, state, self._budget)
+        numbers = range(1, max(setting.arguments, default=0) + 1)
+        state.arguments = tuple(
+            setting.arguments[n]
+            if n in setting.arguments
+            else context.unknowns.mark(Unknown("missing", str(n)))
+            for n in numbers
+        )
+        for name, value in setting.values.items():
+            if not _ARGUMENT.fullmatch(name):
+                context.assign(name, value)
+                state.variables[name] = Variable(state.variables[name].value, True, from_caller=True)
+        state.variables["OSTYPE"] = Variable("linux-gnu")
+        try:
+            Interpreter(context).run(self._program, Streams(Input(), Output(is_kept=False)))
+        except (Exit, Jump, ShellSyntaxError) as stop:
+            return context, stop
+        except (LimitError, RecursionError) as error:
+            cause = error if isinstance(error, LimitError) else _too_deep()
+            advice = f"To debug it all the same: dsdebug exec --wait -- bash {os.path.basename(self._path)}"
+            raise UserError(f"line {(context.line or 0) + 1}: {cause}. {advice}") from None
+        return context, None
+
+
+def _too_deep() -> LimitError:
+    return LimitError(f"blocks or expressions nest more than {MAX_DEPTH} deep")

@@ -1,0 +1,134 @@
+"""Shell patterns: in `case`, in `${X#...}` and as file names."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import lru_cache
+
+from dsdebug.configs.shell.limits import Budget, check_words
+
+_CLASSES = {
+    "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "blank": r" \t", "digit": "0-9", "lower": "a-z",
+    "punct": r"!-/:-@\[-`{-~", "space": r"\s", "upper": "A-Z", "xdigit": "0-9a-fA-F",
+}  # fmt: skip
+_PIECE = re.compile(
+    r"\\.|[?*+@!]\((?:[^()\\]|\\.)*\)|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\]){0,200}\]|.",
+    re.DOTALL,
+)
+_SPECIAL = re.compile(r"(?<!\\)(?:\\\\)*(?:[*?]|\[.*\]|[+@!]\()")
+_STAR = ".*"
+
+
+def escape(text: str) -> str:
+    return re.sub(r"([][\\*?()|!^+@-])", r"\\\1", text)
+
+
+def unescape(pattern: str) -> str:
+    return re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL)
+
+
+def is_pattern(pattern: str) -> bool:
+    return _SPECIAL.search(pattern) is not None
+
+
+def expand_classes(expression: str) -> str:
+    """Python has no `[:digit:]`."""
+    return re.sub(r"\[:(\w+):\]", lambda match: _CLASSES.get(match[1], ""), expression)
+
+
+def _piece(piece: str) -> str:
+    if piece in ("*", "?"):
+        return _STAR if piece == "*" else "."
+    if len(piece) > 2 and piece[0] == "[":
+        negated = piece[1] in "!^"
+        members = re.findall(r"\[:\w+:\]|\\.|.", piece[1 + negated : -1], re.DOTALL)
+        body = "".join(
+            member if member == "-" or len(member) > 2 else re.escape(member[-1]) for member in members
+        )
+        return f"[{'^' * negated}{expand_classes(body)}]"
+    if len(piece) > 2:
+        options = "|".join("".join(map(_piece, _PIECE.findall(option))) for option in piece[2:-1].split("|"))
+        if piece[0] == "!":
+            return rf"(?!(?:{options})\Z).*"
+        return f"(?:{options}){piece[0].replace('@', '')}"
+    return re.escape(piece[-1])
+
+
+@lru_cache(maxsize=256)
+def _compile(pattern: str) -> re.Pattern[str]:
+    runs = [""]
+    for piece in map(_piece, _PIECE.findall(pattern)):
+        if piece == _STAR:
+            runs.append("")
+        else:
+            runs[-1] += piece
+    # A run between two stars takes its first match and is never retried, or many stars would take for ever.
+    middle = "".join(rf"(?=(?P<g{n}>.*?{run}))(?P=g{n})" for n, run in enumerate(runs[1:-1]))
+    try:
+        return re.compile(runs[0] + middle + (_STAR + runs[-1] if len(runs) > 1 else ""), re.DOTALL)
+    except re.error:
+        return re.compile(re.escape(unescape(pattern)))
+
+
+def matches(pattern: str, text: str) -> bool:
+    return _compile(pattern).fullmatch(text) is not None
+
+
+def _matcher(pattern: str, text: str, budget: Budget) -> Callable[[int, int], bool]:
+    budget.spend(len(text) ** 2 // 1_000_000)
+    expression = _compile(pattern)
+    return lambda start, end: expression.fullmatch(text, start, end) is not None
+
+
+def strip(operator: str, pattern: str, text: str, budget: Budget) -> str:
+    """`${text#pattern}`, and the same with `##`, `%` and `%%`."""
+    fits = _matcher(pattern, text, budget)
+    cuts = range(len(text) + 1) if operator in ("#", "%%") else range(len(text), -1, -1)
+    if operator[0] == "#":
+        return text[next((cut for cut in cuts if fits(0, cut)), 0) :]
+    return text[: next((cut for cut in cuts if fits(cut, len(text))), len(text))]
+
+
+def substitute(operator: str, pattern: str, replacement: list[str], text: str, budget: Budget) -> str:
+    """`${text/pattern/replacement}` and its kin. The matched text goes between the replacement's pieces."""
+    fits, size = _matcher(pattern, text, budget), len(text)
+    if operator == "/#":
+        end = next((end for end in range(size, -1, -1) if fits(0, end)), None)
+        return text if end is None else text[:end].join(replacement) + text[end:]
+    if operator == "/%":
+        start = next((start for start in range(size + 1) if fits(start, size)), None)
+        return text if start is None else text[:start] + text[start:].join(replacement)
+    if not pattern or not text:
+        return "".join(replacement) if pattern and fits(0, 0) else text
+    expression, pieces, copied = _compile(pattern), [], 0
+    while copied < size and (match := expression.search(text, copied)) and match[0]:
+        pieces += [text[copied : match.start()], match[0].join(replacement)]
+        budget.spend(len(pieces[-1]) // 20)
+        copied = match.end()
+        if operator == "/":
+            break
+    return "".join(pieces) + text[copied:]
+
+
+def file_names(pattern: str, cwd: str, budget: Budget) -> list[str]:
+    """The paths that match, as bash would write them."""
+    paths = [""]
+    for position, component in enumerate(pattern.split("/")):
+        folders = [path + "/" * (position > 0) for path in paths]
+        if not is_pattern(component):
+            paths = [folder + unescape(component) for folder in folders]
+            continue
+        paths = []
+        for folder in folders:
+            budget.spend()
+            paths += [folder + name for name in _listing(os.path.join(cwd, folder), component)]
+            check_words(len(paths))
+    return sorted(path for path in paths if os.path.lexists(os.path.join(cwd, path)))
+
+
+def _listing(folder: str, pattern: str) -> list[str]:
+    try:
+        names = os.listdir(folder)
+    except (OSError, ValueError):
+        return []
+    return [name for name in names if (name[0] != "." or pattern[0] == ".") and matches(pattern, name)]
