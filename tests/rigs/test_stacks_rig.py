@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,8 @@ def test_stock_deepspeed_trains_the_example(stack):
         result = subprocess.run(
             launch, cwd=REPOSITORY / "examples", env=stack.environ(), capture_output=True, text=True
         )
+        for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{port}_*"):
+            buffer.unlink()  # the stock launcher leaves them
     assert result.returncode == 0, result.stdout + result.stderr
     losses = dict(re.findall(r"^rank (\d) final loss (\S+)$", result.stdout, re.MULTILINE))
     first = re.search(r"^step 0 loss (\S+)$", result.stdout, re.MULTILINE)[1]
