@@ -63,7 +63,7 @@ system:
 
 # DeepSpeed compiles this op on its first CPU run. A test that ended that build would leave a lock for all others.
 shm-op: $(VENV)
-	python -c 'import deepspeed.comm.torch as comm; comm.build_shm_op()'
+	python -c 'from deepspeed.comm.torch import build_shm_op; build_shm_op()'
 
 # Left to itself, pip would choose the newest torch, which is not the one that the tests are written for.
 $(VENV): pyproject.toml

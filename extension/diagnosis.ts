@@ -47,5 +47,5 @@ export function registerDiagnosis(cli: Cli, reports: Reports): vscode.Disposable
 
 function paragraph({ id, summary, evidence, advice }: Finding): string {
   const body = [...evidence, ...advice.map((line) => `Try: ${line}`)];
-  return `${summary} [${id}]\n${body.map((line) => `  ${line}\n`).join("")}`;
+  return `dsdebug: ${summary} [${id}]\n${body.map((line) => `  ${line}\n`).join("")}`;
 }

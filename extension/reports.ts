@@ -43,14 +43,16 @@ export class Reports implements vscode.Disposable {
   async show(report: Report): Promise<void> {
     const query = String(++this.opened);
     this.open.set(query, report);
-    const uri = vscode.Uri.from({ scheme: SCHEME, path: `${report.title}.txt`, query });
-    await vscode.window.showTextDocument(uri, { preview: false });
+    const uri = vscode.Uri.from({ scheme: SCHEME, path: report.title, query });
+    // The language, named like the scheme, only serves to turn on word wrap.
+    const document = await vscode.languages.setTextDocumentLanguage(await vscode.workspace.openTextDocument(uri), SCHEME);
+    await vscode.window.showTextDocument(document, { preview: false });
   }
 
   /** Says what the root cause is, and offers the rest. */
   announce({ severity, summary }: Finding, report: Report): void {
     const notify = { error: "showErrorMessage", warning: "showWarningMessage", info: "showInformationMessage" } as const;
-    void vscode.window[notify[severity]](withoutLinks(summary), "Show report").then(async (choice) => {
+    void vscode.window[notify[severity]](withoutLinks(`dsdebug: ${summary}`), "Show report").then(async (choice) => {
       if (choice) await this.show(report);
     });
   }

@@ -48,5 +48,6 @@ test("a saved log is explained, and the doctor checks the interpreter", async ({
   await editor.command("Check the environment");
   await editor.notification(/torch/).getByRole("button", { name: "Show report" }).click();
   await expect(page.locator(".tab.active")).toContainText("environment check");
+  await expect(editor.text).toContainText(`${editor.server.home}/bare/bin/python3`);
   await editor.screenshot("doctor");
 });

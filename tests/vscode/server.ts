@@ -23,6 +23,7 @@ const SETTINGS = {
   "extensions.ignoreRecommendations": true,
   "git.enabled": false,
   "json.schemaDownload.enable": false,
+  "remote.autoForwardPorts": false,
   "security.workspace.trust.startupPrompt": "never",
   "telemetry.telemetryLevel": "off",
   "terminal.integrated.enablePersistentSessions": false,
@@ -51,10 +52,10 @@ export class Server {
       mkdirSync(path.join(home, "data", scope), { recursive: true });
       writeFileSync(path.join(home, "data", scope, "settings.json"), JSON.stringify(SETTINGS));
     }
+    writeFileSync(path.join(home, ".profile"), `PATH=${bare}/bin:/usr/bin:/bin\n`);
     writeFileSync(path.join(home, "config.yaml"), "auth: none\nbind-addr: 127.0.0.1:0\n");
     const env = {
       ...process.env,
-      PATH: `${bare}/bin:/usr/bin:/bin`,
       HOME: home,
       SHELL: "/bin/bash",
       // The picker lists no other test's jobs, and DeepSpeed finds the op that is already compiled.
