@@ -11,7 +11,7 @@ import pytest
 
 from dsdebug.configs.dsconfig.edits import apply_edits, edits_for
 from dsdebug.configs.dsconfig.installed import run_probe
-from dsdebug.configs.dsconfig.knowledge import BATCH_KEYS
+from dsdebug.configs.dsconfig.knowledge import BATCH_KEYS, OPEN_BLOCKS
 from dsdebug.configs.dsconfig.reading import read
 from dsdebug.configs.dsconfig.schema import parse_schema, snapshot
 from support.dsconfigs import CLEAN, config_text, remarks_on
@@ -164,7 +164,9 @@ def test_errors_are_what_deepspeed_rejects(schema, verdicts):
     assert all(errors for _, complaint, errors in verdicts["keys"] if "no_such_key" in (complaint or ""))
 
     # Some single values fail by a rule of their own, or for want of a GPU.
-    caught = [bool(errors) for _, complaint, errors in verdicts["values"] if complaint]
+    # Blocks that are handed on whole also fail for want of their other keys.
+    rejected = [(text, errors) for text, complaint, errors in verdicts["values"] if complaint]
+    caught = [bool(errors) for text, errors in rejected if OPEN_BLOCKS.isdisjoint(json.loads(text))]
     assert sum(caught) > 0.9 * len(caught)
 
     assert {complaint for _, complaint, _ in verdicts["fixed"]} == {None}

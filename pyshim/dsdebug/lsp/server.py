@@ -7,9 +7,12 @@ run in threads over copies of what they need.
 import asyncio
 import contextlib
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
@@ -19,10 +22,16 @@ from dsdebug.configs.dsconfig.installed import NoSchemaError, installed_schema
 from dsdebug.configs.dsconfig.reading import MAX_SIZE, Remark, read
 from dsdebug.configs.dsconfig.recognise import is_config, may_be_config
 from dsdebug.configs.dsconfig.schema import Schema, snapshot
+from dsdebug.errors import UserError
+from dsdebug.lsp.commands import COMMANDS, Request, parse_request
 from dsdebug.lsp.completion import completions
 from dsdebug.lsp.diagnostics import diagnostic, quick_fixes
 from dsdebug.lsp.hover import hover
+from dsdebug.lsp.lenses import debug_lenses
 from dsdebug.lsp.source import Source
+from dsdebug.lsp.stock import is_launch_json, stock_remarks
+
+_SHELL_LANGUAGES = ("shellscript", "sh", "bash")
 
 
 class Server(LanguageServer):
@@ -39,9 +48,12 @@ class Server(LanguageServer):
     def refresh(self, uri: str) -> None:
         document = self.workspace.get_text_document(uri)
         source = self.sources[uri] = Source(uri, document.source, self.workspace.position_codec)
-        if document.language_id != "shellscript" and self._is_config(source):
+        path = Path(document.path)
+        if is_launch_json(path) and len(source.text) <= MAX_SIZE:
+            remarks = list(stock_remarks(source, self.folder_of(path)))
+        elif document.language_id not in _SHELL_LANGUAGES and self._is_config(source):
             self.configs.add(uri)
-            self._ask_for_schema(Path(document.path).parent)
+            self._ask_for_schema(path.parent)
             remarks = check(read(source.text, source.document), self.schema)
         else:
             self.configs.discard(uri)
@@ -55,6 +67,18 @@ class Server(LanguageServer):
         self.configs.discard(uri)
         if self.remarks.pop(uri, None):
             self._publish(uri, [], None)
+
+    def folder_of(self, path: Path) -> Path:
+        """The innermost workspace folder that holds `path`, or else its own."""
+        folders = self._folders()
+        return next((parent for parent in path.parents if parent in folders), path.parent)
+
+    def _folders(self) -> list[Path]:
+        folders = [
+            self.workspace.root_path,
+            *(to_fs_path(folder.uri) for folder in self.workspace.folders.values()),
+        ]
+        return [Path(folder) for folder in folders if folder]
 
     def _is_config(self, source: Source) -> bool:
         if len(source.text) > MAX_SIZE or not may_be_config(source.text):
@@ -70,8 +94,7 @@ class Server(LanguageServer):
         if self._has_asked_for_schema:
             return
         self._has_asked_for_schema = True
-        folders = [self.workspace.root_path, *map(to_fs_path, self.workspace.folders)]
-        untrusted = [Path.cwd(), config_folder, *(Path(folder) for folder in folders if folder)]
+        untrusted = [Path.cwd(), config_folder, *self._folders()]
         loop = asyncio.get_running_loop()
 
         def ask() -> None:
@@ -136,3 +159,28 @@ def completion(ls: Server, params: types.CompletionParams) -> list[types.Complet
 def show_hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
     uri = params.text_document.uri
     return hover(ls.sources[uri], params.position, ls.schema) if uri in ls.configs else None
+
+
+@server.feature(types.TEXT_DOCUMENT_CODE_LENS)
+async def code_lens(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens]:
+    document = ls.workspace.get_text_document(params.text_document.uri)
+    if not (ls.has_client_commands and document.language_id in _SHELL_LANGUAGES):
+        return []
+    path = Path(document.path)
+    return await asyncio.to_thread(debug_lenses, path, document.source, ls.folder_of(path))
+
+
+def _serve_command(name: str, answer: Callable[[Request], Any]) -> None:
+    @server.command(name)
+    async def execute(ls: Server, *arguments: Any) -> Any:
+        open_texts = {
+            Path(document.path): document.source for document in ls.workspace.text_documents.values()
+        }
+        try:
+            return await asyncio.to_thread(answer, parse_request(arguments, open_texts))
+        except UserError as error:
+            raise JsonRpcException(str(error), types.LSPErrorCodes.RequestFailed.value) from None
+
+
+for command in COMMANDS.items():
+    _serve_command(*command)

@@ -7,7 +7,7 @@ from typing import Any
 from dsdebug.configs.dsconfig.batch import batch_issues, missing_batch_size
 from dsdebug.configs.dsconfig.clashes import clash_issues
 from dsdebug.configs.dsconfig.edits import member_at
-from dsdebug.configs.dsconfig.issue import Issue, describe, shown
+from dsdebug.configs.dsconfig.issue import Issue, alternatives, shown
 from dsdebug.configs.dsconfig.keys import key_issues
 from dsdebug.configs.dsconfig.optimizers import optimizer_issues, scheduler_issues
 from dsdebug.configs.dsconfig.reading import Reading, Remark
@@ -72,6 +72,5 @@ def _placed(issue: Issue, root: Node | None) -> Remark:
 
 def as_finding(remark: Remark, name: str, text: str) -> Finding:
     line, column = line_and_column(text, remark.start)
-    choices = [*(f"{describe(fix)}." for fix in remark.fixes), *remark.advice]
-    advice = (*choices[:1], *(f"Or {choice[0].lower()}{choice[1:]}" for choice in choices[1:]))
+    advice = alternatives(remark.fixes, remark.advice)
     return Finding(remark.id, remark.severity, remark.summary, (), (f"{name}:{line}:{column}",), advice)

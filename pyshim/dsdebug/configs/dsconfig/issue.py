@@ -87,6 +87,12 @@ def describe(fix: Fix) -> str:
     return f"Move it to {dotted(fix.to)}" if fix.to[:-1] else f"Move it to the top level, as {fix.to[0]}"
 
 
+def alternatives(fixes: Iterable[Fix], advice: Iterable[str]) -> tuple[str, ...]:
+    """As sentences, of which any one is enough."""
+    choices = [*(f"{describe(fix)}." for fix in fixes), *advice]
+    return (*choices[:1], *(f"Or {choice[0].lower()}{choice[1:]}" for choice in choices[1:]))
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:
     """The known word that `word` is most likely a misspelling of."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

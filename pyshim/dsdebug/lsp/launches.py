@@ -1,0 +1,47 @@
+"""Narrows a script's debug configs to what the user asked for: one launch, or fewer ranks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from dsdebug.configs.dsconfig.batch import batch_issues
+from dsdebug.configs.dsconfig.issue import alternatives
+from dsdebug.configs.generate import DebugConfig, Generated, Input, with_ranks
+from dsdebug.errors import UserError
+
+
+def launch_lines(generated: Generated) -> list[int]:
+    return sorted({config.line for config in generated.configs if config.line is not None})
+
+
+def inputs_of(config: DebugConfig, generated: Generated) -> list[Input]:
+    body = repr(config.body)
+    return [wanted for wanted in generated.inputs if f"${{input:{wanted.name}}}" in body]
+
+
+def on_line(generated: Generated, line: int) -> Generated:
+    own = [config for config in generated.configs if config.line == line]
+    if not own:
+        raise UserError(f"No launch starts on line {line + 1}.")
+    if len(launch_lines(generated)) == 1:
+        return generated
+    # The whole script runs its other launches too, so it is offered only if it has to write the config.
+    first, needed = generated.configs[0], own[0].ds_config
+    configs = [first, *own] if first.line is None and needed and not needed.exists() else own
+    used = [wanted for config in configs for wanted in inputs_of(config, generated)]
+    inputs = tuple(wanted for wanted in generated.inputs if wanted in used)
+    return replace(generated, configs=tuple(configs), inputs=inputs, migrated_text=None)
+
+
+def cut_to(generated: Generated, ranks: int) -> Generated:
+    """An entry whose flags cannot say that many ranks stays as it is."""
+    configs = []
+    for config in generated.configs:
+        body = None if config.ranks == ranks else with_ranks(config.body, ranks)
+        configs.append(replace(config, body=body, ranks=ranks) if body else config)
+    return replace(generated, configs=tuple(configs), migrated_text=None)
+
+
+def batch_warnings(name: str, ds_config: Any, ranks: int) -> Iterator[str]:
+    for issue in batch_issues(ds_config, ranks) if isinstance(ds_config, dict) else ():
+        yield " ".join((f"{name}: {issue.summary}", *alternatives(issue.fixes, issue.advice)))

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+from pygls.exceptions import JsonRpcException
+
+from support.dsconfigs import config_text
+
+LAUNCH = "deepspeed --num_gpus 8 train.py --deepspeed ds.json\n"
+ASKING = 'deepspeed train.py --model "$MODEL"\n'
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    path = tmp_path / "scripts" / "fine tune.sh"
+    path.write_text(LAUNCH)
+    return str(path)
+
+
+def test_the_workspaces_scripts_and_their_ready_entries_are_listed(editor, script, tmp_path):
+    (tmp_path / "ask.sh").write_text(ASKING)
+    (tmp_path / "clean.sh").write_text("echo nothing\n")
+    assert [found["label"] for found in editor.command("scripts")] == ["ask.sh", "scripts/fine tune.sh"]
+    assert [entry["name"] for entry in editor.command("configurations")] == [
+        "scripts/fine tune.sh: train.py",
+        "scripts/fine tune.sh (whole script)",
+    ]
+
+
+def test_the_open_text_counts_and_a_value_answers_an_input(editor, script):
+    editor.open(ASKING, "scripts/fine tune.sh", "shellscript")
+    assert [wanted["id"] for wanted in editor.command("generate", path=script)["inputs"]] == ["MODEL"]
+    answer = editor.command("generate", path=script, values={"MODEL": "a $(b)"})
+    assert (answer["inputs"], answer["configurations"][0]["args"]) == ([], ["--model", "a $(b)"])
+
+
+def test_fewer_ranks_warn_only_if_they_break_the_batch_sizes(editor, script, tmp_path):
+    (tmp_path / "ds.json").write_text(config_text(train_batch_size=16, gradient_accumulation_steps=2))
+    answer = editor.command("generate", path=script, ranks=2)
+    assert (answer["ranks"], answer["configurations"][0]["launcherArgs"]) == (8, ["--num_gpus", "2"])
+    [warning] = answer["warnings"]
+    assert "Set gradient_accumulation_steps to 8." in warning
+
+    editor.open(config_text(train_batch_size=16), "ds.json")
+    assert editor.command("generate", path=script, ranks=2)["warnings"] == []
+
+
+def test_a_script_that_writes_its_config_runs_whole_and_keeps_its_ranks(editor, script):
+    text = "echo '{}' > ds.json\n" + LAUNCH + "deepspeed evaluate.py\n"
+    editor.open(text, "scripts/fine tune.sh", "shellscript")
+    answer = editor.command("generate", path=script, line=1, ranks=2)
+    whole, explicit = answer["configurations"]
+    assert (whole["command"][0], explicit["program"]) == ("bash", "${workspaceFolder}/train.py")
+    assert "keeps its own rank count" in answer["warnings"][0]
+
+
+def test_writing_says_where_the_entries_are_and_twice_adds_nothing(editor, script, tmp_path):
+    launch_json = tmp_path / ".vscode" / "launch.json"
+    first = editor.command("write", path=script)
+    text = launch_json.read_text()
+    assert (editor.command("write", path=script), launch_json.read_text()) == (first, text)
+
+    written = editor.command("write", path=script, ranks=2)
+    entries = {entry["name"]: entry for entry in json.loads(launch_json.read_text())["configurations"]}
+    assert written["path"] == str(launch_json)
+    assert entries[written["names"][0]]["launcherArgs"] == ["--num_gpus", "2"]
+    assert written["names"][0] in launch_json.read_text().splitlines()[written["line"] + 1]
+
+
+def test_a_failure_is_an_error_for_the_user(editor, script, tmp_path):
+    (tmp_path / ".vscode").mkdir()
+    (tmp_path / ".vscode" / "launch.json").write_text("{ broken")
+    for command, argument, message in [
+        ("generate", {"path": "absent.sh"}, "Cannot read .*absent.sh: No such file"),
+        ("generate", {}, 'needs the "path"'),
+        ("generate", {"path": script, "line": 5}, "No launch starts on line 6"),
+        ("generate", {"path": script, "ranks": 0}, '"ranks" must be a whole number'),
+        ("scripts", {"workspace": None}, '"workspace" must be'),
+        ("write", {"path": script}, "is left as it is: line 1"),
+    ]:
+        with pytest.raises(JsonRpcException, match=message) as raised:
+            editor.command(command, **argument)
+        assert "Traceback" not in str(raised.value)
