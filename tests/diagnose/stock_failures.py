@@ -107,10 +107,13 @@ def skip_a_barrier():
 def call_different_collectives():
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     dist.init_process_group("gloo")
-    if dist.get_rank() == 0:
-        dist.broadcast(torch.zeros(1), 0)
-    else:
-        dist.all_reduce(torch.zeros(1))
+    try:
+        if dist.get_rank() == 0:
+            dist.broadcast(torch.zeros(1), 0)
+        else:
+            dist.all_reduce(torch.zeros(1))
+    finally:
+        dist.barrier()  # No rank leaves before all have seen the mismatch.
 
 
 def build_with_an_old_compiler():

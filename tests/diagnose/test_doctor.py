@@ -136,8 +136,10 @@ def test_ranks_under_a_launcher_and_data_workers_are_not_orphans():
         Process(3, 2, rank, "0"),
         Process(4, 1, ("python", "a.py"), "0"),
         Process(5, 4, rank, "0"),
+        Process(6, 1, ("tmux", "new", "-s", "deepspeed"), None),
+        Process(7, 6, rank, "0"),
     ]
-    assert [process.pid for process in orphaned_ranks({process.pid: process for process in table})] == [4]
+    assert [process.pid for process in orphaned_ranks({process.pid: process for process in table})] == [4, 7]
 
 
 def test_dockers_shm_and_a_memory_limit():

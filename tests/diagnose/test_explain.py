@@ -21,7 +21,7 @@ from dsdebug.install import own_command
 
 SITE = "/env/lib/python3.8/site-packages"
 CONFIG = f"{SITE}/deepspeed/runtime/config.py"
-PEER = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:1"
+PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:1"
 OOM = "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate "
 OLD_OOM = OOM + "2.00 GiB (GPU 3; 40.00 GiB total capacity; {} GiB already allocated; 1.00 GiB free; {} GiB "
 OLD_OOM += "reserved in total by PyTorch)"
@@ -58,9 +58,9 @@ def exited(status):
 
 
 def watchdog(rank, operation="ALLREDUCE", group_rank=None):
+    group_rank = rank if group_rank is None else group_rank
     return (
-        f"[rank{rank}]:[E626 06:24:44.9 ProcessGroupNCCL.cpp:616] [Rank {rank if group_rank is None else "
-        f"group_rank}] "
+        f"[rank{rank}]:[E626 06:24:44.9 ProcessGroupNCCL.cpp:616] [Rank {group_rank}] "
         f"Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8, OpType={operation}, NumelIn=1, "
         "NumelOut=1, Timeout(ms)=600000) ran for 600020 milliseconds before timing out.\n"
     )
@@ -113,6 +113,8 @@ WORDINGS = [
         traceback("RuntimeError: DataLoader worker (pid 5) is killed by signal: Killed. "),
         "data worker",
     ),
+    ("killed", "Loading shards:  50%|##  | 1/2 [00:09<00:09]Killed", "dmesg"),
+    ("killed", "ERROR:torch.distributed.elastic:failed (exitcode: -9) local_rank: 3 (pid: 5)", "own host"),
     ("segfault", exited(245), "SIGSEGV"),
     ("segfault", "Segmentation fault (core dumped)", "PYTHONFAULTHANDLER"),
     ("bus-error", exited(249), "/dev/shm"),
@@ -217,6 +219,15 @@ WORDINGS = [
         "│\n╰───╯\nKeyError: 1",
         "/a/train.py:9",
     ),
+    ("exception", exited(1) + traceback("KeyError: 'stderr was pasted after stdout'"), "KeyError"),
+    (
+        "exception",
+        traceback("ValueError: x has been removed", library=f"{SITE}/deepspeed/runtime/engine.py").replace(
+            "in inner", "in forward"
+        ),
+        "ValueError",
+    ),
+    ("gpu-oom", f"[worker-1] It ends with `{OOM}2.00 GiB`, every time.", "GPU memory"),
     ("exit-status", exited(1), "wrapper"),
     ("exit-status", exited(-4), "another CPU"),
     (
@@ -268,6 +279,7 @@ def test_every_row_has_a_test_and_a_place_in_the_docs():
         "",
         "My run was Killed once. Is it CUDA out of memory, Address already in use or Incorrect padding?",
         "See file_baton.wait, and avoid a Segmentation fault or an Error building extension.",
+        "Stream the file to avoid a MemoryError",
         "Raises:\n    ValueError: if the batch is empty",
         "/usr/bin/ld: cannot find -laio: No such file or directory\ncollect2: error: ld returned 1 exit "
         "status",
@@ -438,6 +450,12 @@ def test_a_live_ranks_evidence_is_classified_without_a_log():
     assert (
         exit_finding(2, output="a: error: unrecognized arguments: --local_rank=0").id == "local-rank-argument"
     )
+
+
+def test_deepspeeds_routine_warnings_are_not_taken_for_a_builds_error():
+    output = " [WARNING]  async_io requires the dev libaio .so object\na.cpp:1:1: error: oops"
+    finding = exception_finding(Raised("RuntimeError", "Error building extension 'cpu_adam'"), output=output)
+    assert finding.evidence[-1] == "The first error: a.cpp:1:1: error: oops"
 
 
 def run_explain(*arguments, stdin=b""):

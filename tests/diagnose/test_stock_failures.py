@@ -94,16 +94,18 @@ def test_a_healthy_job_has_no_findings(logs):
 
 
 def test_runs_in_one_log_are_told_apart(logs):
-    names = ["raise", "killed", "local-rank-argument", "killed", "torchrun-raise", "unknown-key"]
+    names = ["raise", "killed", "local-rank-argument", "killed", "torchrun-killed", "torchrun-raise"]
+    names += ["unknown-key"]
     findings = explain_log((logs / f"{name}.log").read_bytes() for name in names)
     assert [(finding.id, finding.ranks) for finding in findings] == [
         ("exception", ()),
         ("killed", ()),
         ("local-rank-argument", ()),
+        ("killed", (1,)),
         ("exception", (1,)),
         ("config-invalid", (0,)),
     ]
-    assert "2 runs failed like this" in findings[1].evidence[-1]
+    assert "It happens 2 times" in findings[1].evidence[-1]
 
 
 def test_offload_agrees_with_deepspeeds_own_estimators(logs):

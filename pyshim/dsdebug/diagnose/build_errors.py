@@ -40,7 +40,7 @@ NO_NVCC = BuildError(
     "install the CUDA toolkit of torch's CUDA version, and set CUDA_HOME to the folder that holds bin/nvcc.",
 )
 CUDA_MISMATCH = BuildError(
-    r"(?<!\] DeepSpeed Op Builder: )Installed CUDA version [\d.]+ does not match"
+    r"Installed CUDA version [\d.]+ does not match"
     r"|The detected CUDA version \([\d.]+\) mismatches",
     "the CUDA toolkit's version differs from the one that torch was built with",
     "set CUDA_HOME to a toolkit of torch's version, or install the torch build for this toolkit. "
@@ -75,7 +75,7 @@ BUILD_ERRORS = (
         "install the whole CUDA toolkit, not its runtime alone (in Docker, a `devel` image).",
     ),
     BuildError(
-        r"libaio\.h: |requires the dev libaio",
+        r"libaio\.h: |requires the dev libaio|install the libaio",
         "libaio's headers are missing",
         "install them: `apt install libaio-dev`, or `conda install -c conda-forge libaio`.",
     ),
@@ -92,7 +92,7 @@ BUILD_ERRORS = (
 )
 _COMPILER_ERROR = re.compile(r"(?:\S: | )(?:fatal )?error ?:|nvcc fatal|cannot find -l|undefined reference")
 # DeepSpeed test-links these libraries on every import, and the errors are harmless.
-_HARMLESS = re.compile(r"-laio|cufile|ld returned \d exit status|[Ww]arning: ")
+_HARMLESS = re.compile(r"-laio|cufile|ld returned \d exit status|[Ww]arning: |\[WARNING\]")
 
 
 def first_build_error(output: str) -> tuple[str, BuildError | None]:

@@ -44,7 +44,7 @@ def _raised_under(sign: Sign, frames: Sequence[Frame]) -> bool:
     if not sign.under or not frames:
         return True
     below_user_code = takewhile(lambda frame: frame.is_library, reversed(frames))
-    return any(re.search(sign.under, frame.file) for frame in (frames[-1], *below_user_code))
+    return any(re.search(sign.under, str(frame)) for frame in (frames[-1], *below_user_code))
 
 
 def known_diagnosis(text: str, frames: Sequence[Frame] = (), output: str = "") -> Diagnosis | None:

@@ -26,7 +26,7 @@ class Sign:
     """A library's wording of a failure. The pattern's named groups fill the row's placeholders."""
 
     pattern: str
-    # Wordings that any code could produce count only when raised under a file whose path matches this.
+    # Wordings that any code could produce count only when raised under a frame that matches this.
     under: str = ""
     # Replace the row's own, when this wording shows something narrower.
     summary: str = ""
@@ -54,6 +54,11 @@ class KnownFailure:
 
 
 _DEEPSPEED = r"deepspeed/"
+# Where DeepSpeed reads its config's values. A model's own errors pass through the engine too.
+_CONFIG_READERS = (
+    r"deepspeed/(?:__init__|\S*config\w*|runtime/lr_schedules)\.py"
+    r"|deepspeed/runtime/engine\.py:\d+ in (?!\w*(?:forward|backward|call))"
+)
 _LESS_HOST_MEMORY = (
     "load the model with low_cpu_mem_usage=True or under deepspeed.zero.Init, so that no rank holds all "
     "of it.",
@@ -194,7 +199,7 @@ _ROWS = (
             Sign(
                 r"^TypeError: .{0,60}(?:'str' and '(?:int|float)'|'(?:int|float)' and 'str'"
                 r"|multiply sequence by non-int)",
-                under=r"deepspeed/(?:__init__|runtime/(?:config|engine|lr_schedules))\.py",
+                under=_CONFIG_READERS,
             ),
             Sign(r"input_value='auto'|(?:with base 10|string to float): 'auto'", under=_DEEPSPEED),
         ),
@@ -210,7 +215,7 @@ _ROWS = (
                 r"|validation errors? for \w+Config|has been removed|Duplicate keys? in DeepSpeed config"
                 r"|Either train_batch_size or train_micro_batch_size_per_gpu needs"
                 r"|modes cannot be simultaneously enabled",
-                under=_DEEPSPEED,
+                under=_CONFIG_READERS,
             ),
         ),
     ),

@@ -9,14 +9,14 @@ from dsdebug.diagnose.classify import Diagnosis, known_diagnosis
 from dsdebug.diagnose.failures import FAILURES
 from dsdebug.diagnose.findings import Finding
 from dsdebug.diagnose.log_lines import Line, notable_lines
-from dsdebug.diagnose.log_run import MAX_FINDINGS, SIGNALS_BY_DESCRIPTION, UNCHECKED_LOCK, Run
+from dsdebug.diagnose.log_run import MAX_FINDINGS, SIGNALS_BY_DESCRIPTION, UNCHECKED_LOCK, Run, is_effect
 from dsdebug.diagnose.log_tracebacks import LoggedError, Source, TracebackReader, source_of
 from dsdebug.diagnose.raised import Raised, quote
 
 MAX_PIDS = 10_000
 _DESCRIPTION = "(?P<description>" + "|".join(SIGNALS_BY_DESCRIPTION) + ")"
 _STATUS = r"(?P<status>-?\d{1,3})\b"
-_HANDLED = re.compile(r"(?i)warn|retry|skipp|ignor|falling back|\[W|\bW\d{4} ")
+_HANDLED = re.compile(r"(?i:warn|retry|skipp|ignor|falling back)|\[W[ \d]|\bW\d{4} ")
 _SENTENCE = re.compile(r"^\s*[A-Z]?[a-z']*(?: [^\s=\[\]{}|]+){3,}[.?!]$")
 _BUILD_OUTPUT = re.compile(r"FAILED: |rror|nvcc|Building extension module|-std=|Python\.h|not found|ld: ")
 _MAY_STALL = replace(FAILURES["startup-stall"], severity="warning")
@@ -49,6 +49,7 @@ class LogReader:
         self._ended_at = 0
         # The rank whose entry in torchrun's table of failures is being read, and the entry's line.
         self._entry: tuple[int, int] | None = None
+        self._in_table = False
         self._forced_pids: set[int] = set()
         # What it would mean if the log ended here.
         self._silence: tuple[int, Diagnosis] | None = None
@@ -74,14 +75,14 @@ class LogReader:
                     break
 
     def findings(self) -> list[Finding]:
-        self._collect(self._tracebacks.take(everything=True))
+        self._collect_all()
         if self._silence and not self._run.has_failed:
             self._run.successes = 0
             self._run.add_cause(*self._silence, None)
         self._end_run()
         findings = []
         for line, runs, finding in self._found.values():
-            place = f"See line {line} of the log." + (f" {runs} runs failed like this." if runs > 1 else "")
+            place = f"See line {line} of the log." + (f" It happens {runs} times." if runs > 1 else "")
             findings.append(replace(finding, evidence=(*finding.evidence, place)))
         if self._left_out:
             note = f"{self._left_out} more failures, before this one, are left out."
@@ -100,12 +101,18 @@ class LogReader:
         self._run, self._ended_at, self._entry = Run(), 0, None
         self._forced_pids.clear()
 
+    def _collect_all(self) -> None:
+        self._collect(self._tracebacks.take(everything=True))
+
     def _collect(self, errors: Iterable[LoggedError]) -> None:
         for error in sorted(errors, key=lambda error: error.line):
             if self._entry and error.source.rank is None and 0 < error.line - self._entry[1] < 200:
                 error = replace(error, source=Source(self._entry[0], ""))
-            if not error.has_traceback and error.source.rank is None and _HANDLED.search(error.prefix):
+            is_mention = not error.has_traceback and error.source.rank is None
+            if is_mention and (not error.raised.message or _HANDLED.search(error.prefix)):
                 continue
+            if not is_effect(error):
+                self._failure_begins(error.line)
             self._run.add_error(error)
 
     def _note_build_output(self, text: str) -> None:
@@ -126,15 +133,28 @@ class LogReader:
         evidence = (f"The log ends after: {quote(line.text)}",)
         self._silence, self._silence_is_final = (line.number, replace(diagnosis, evidence=evidence)), False
 
+    def _launcher_ended(self, line: Line) -> None:
+        # With several hosts in one log, the others are still to report.
+        if not source_of(line.text[:100]).label or self._run.hosts == 1:
+            self._ended_at = line.number
+
+    def _failure_begins(self, line_number: int) -> None:
+        """After a launcher's last line, a new failure is a new run's, unless the old one lacks a cause:
+        people paste stdout first, and stderr after it."""
+        if 0 < self._ended_at < line_number and self._run.has_cause:
+            build_output = self._run.build_output
+            self._end_run()
+            self._run.build_output = build_output
+
     def _start_run_if(self, is_over: bool) -> None:
         if is_over:
-            self._collect(self._tracebacks.take(everything=True))
+            self._collect_all()
             self._tracebacks = TracebackReader()
             self._end_run()
 
     @_on("WORLD INFO", r"WORLD INFO DICT")
     def _launcher_started(self, line: Line, match: re.Match[str]) -> None:
-        self._collect(self._tracebacks.take(everything=True))
+        self._collect_all()
         self._start_run_if(self._run.has_failed or self._run.succeeded)
         self._run.hosts = line.text.count("[", match.end())
         self._run.world_size = len(re.findall(r"\d+[,\]]", line.text[match.end() :])) or None
@@ -147,10 +167,7 @@ class LogReader:
     @_on("Traceback", r"Traceback \(most recent call last\)", in_tracebacks=True)
     def _traceback_started(self, line: Line, match: re.Match[str]) -> None:
         self._silence = None
-        is_signed = source_of(line.text[: match.start()]).rank is not None
-        self._start_run_if(
-            self._run.succeeded or (is_signed and bool(self._ended_at) and self._run.hosts == 1)
-        )
+        self._start_run_if(self._run.succeeded)
 
     @_on("spawned with", r"process (\d{1,9}) spawned with command: .*?--local_rank=(\d{1,5})\b")
     def _rank_started(self, line: Line, match: re.Match[str]) -> None:
@@ -159,24 +176,15 @@ class LogReader:
 
     @_on("exits successfully", r"Process \d+ exits successfully")
     def _rank_succeeded(self, line: Line, match: re.Match[str]) -> None:
-        self._collect(self._tracebacks.take(everything=True))
+        self._collect_all()
         self._run.successes += 1
 
     @_on("return code", rf"exits with return code = {_STATUS}")
     def _launcher_gave_up(self, line: Line, match: re.Match[str]) -> None:
-        self._collect(self._tracebacks.take(everything=True))
-        has_label = bool(source_of(line.text[:100]).label)
-        # With no start-up lines between them, a second last line shows that there were two runs.
-        if self._ended_at and not has_label:
-            self._split_after(self._ended_at)
+        self._collect_all()
+        self._start_run_if(bool(self._ended_at))
         self._exit(line, match)
-        self._ended_at = 0 if has_label else line.number
-
-    def _split_after(self, line_number: int) -> None:
-        later = {key: cause for key, cause in self._run.causes.items() if cause.line > line_number}
-        self._run.causes = {key: cause for key, cause in self._run.causes.items() if key not in later}
-        self._end_run()
-        self._run.causes = later
+        self._launcher_ended(line)
 
     @_on(
         "exit status|exit code|zero status",
@@ -188,8 +196,13 @@ class LogReader:
         if not is_tool and source_of(line.text).rank is None and not _HANDLED.search(line.text[:100]):
             self._exit(line, match)
 
+    @_on("exitcode: ", rf"failed \(exitcode: {_STATUS}\)(?: local_rank: \d+)?")
+    def _torchrun_gave_up(self, line: Line, match: re.Match[str]) -> None:
+        self._collect_all()
+        self._start_run_if(bool(self._ended_at))
+        self._exit(line, match)
+
     @_on("exit code 137|exit code 247|exit code 139|exit code 245", rf"with exit code {_STATUS}")
-    @_on("exitcode: ", rf"failed \(exitcode: {_STATUS}\) local_rank: \d+")
     def _exit(self, line: Line, match: re.Match[str]) -> None:
         self._silence = None
         if int(match["status"]):
@@ -210,7 +223,7 @@ class LogReader:
 
     @_on(
         "|".join(SIGNALS_BY_DESCRIPTION),
-        rf"(?:^|line \d+: +\d+ |tasks? [\d,-]+: |^\[\d+\][+-]? +|exited on signal \d+ \(){_DESCRIPTION}"
+        rf"(?:^|\] ?| - |line \d+: +\d+ |tasks? [\d,-]+: |^\[\d+\][+-]? +|exited on signal \d+ \(){_DESCRIPTION}"
         r"(?: \(core dumped\)|\)|$|  )",
     )
     def _shell_saw_a_signal(self, line: Line, match: re.Match[str]) -> None:
@@ -229,8 +242,8 @@ class LogReader:
 
     @_on("local_rank: ", r"\brank +: (\d{1,5}) \(local_rank: \d+\)")
     def _entry_started(self, line: Line, match: re.Match[str]) -> None:
-        self._collect(self._tracebacks.take(everything=True))
-        self._entry = (int(match[1]), line.number)
+        self._collect_all()
+        self._entry, self._in_table = (int(match[1]), line.number), True
 
     @_on("exitcode ", rf"exitcode +: {_STATUS} \(pid: (?P<pid>\d{{1,9}})\)")
     def _entry_status(self, line: Line, match: re.Match[str]) -> None:
@@ -245,9 +258,10 @@ class LogReader:
 
     @_on("=====", r"={20}$")
     def _table_ended(self, line: Line, match: re.Match[str]) -> None:
-        if self._entry:
-            self._collect(self._tracebacks.take(everything=True))
-            self._entry = None
+        if self._in_table:
+            self._collect_all()
+            self._entry, self._in_table = None, False
+            self._launcher_ended(line)
 
     @_on(
         "Killed|oom|Out Of Memory",
@@ -259,6 +273,7 @@ class LogReader:
 
     @_on("ninja: ", r"ninja: build stopped: subcommand failed")
     def _build_stopped(self, line: Line, match: re.Match[str]) -> None:
+        self._failure_begins(line.number)
         self._run.failed_build_line = self._run.failed_build_line or line.number
 
     @_on("Building extension", r"Building extension module (\w+)\.\.\.")
@@ -280,7 +295,7 @@ class LogReader:
     @_on("what():", r"what\(\): +(.+)")
     def _native_exception(self, line: Line, match: re.Match[str]) -> None:
         source = source_of(line.text[: match.start()])
-        self._run.add_error(LoggedError(line.number, source, Raised("std::runtime_error", match[1]), True))
+        self._collect([LoggedError(line.number, source, Raised("std::runtime_error", match[1]), True)])
 
     @_on(
         "Watchdog|out of memory|unrecognized arguments|local_rank|bus error",
@@ -293,6 +308,7 @@ class LogReader:
         # An exception's message reaches the run with its exception.
         if re.search(r"Error: +$", prefix) or _HANDLED.search(prefix[-200:]):
             return
+        self._failure_begins(line.number)
         if diagnosis := known_diagnosis(match[0]):
             self._run.waits.read(match[0], source_of(prefix).rank)
             self._run.add_cause(line.number, diagnosis, source_of(prefix).rank)

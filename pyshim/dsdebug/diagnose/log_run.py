@@ -28,6 +28,11 @@ _WRAPPER = re.compile(
     r"^[\w.]*(?:ChildFailedError|ProcessRaisedException|ProcessExitedException|SignalException)\b"
     r"|^[\w.]*CalledProcessError: Command (?!'\['(?:ninja|which)')|exited with non-zero status"
 )
+_NO_RANK_NOTES = {
+    "return code": "That names no rank: the launcher prints the last rank's command whichever died.",
+    "local_rank": "That is its number on its own host; the rank is in the table that torchrun prints next.",
+    "": "The log does not say which rank.",
+}
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 SIGNALS_BY_DESCRIPTION = {
     "Killed": signal.SIGKILL,
@@ -76,6 +81,15 @@ def _known(*ranks: int | None) -> set[int]:
     return {rank for rank in ranks if rank is not None}
 
 
+def _is_wrapper(error: LoggedError) -> bool:
+    return error.source.rank is None and _WRAPPER.search(error.raised.text) is not None
+
+
+def is_effect(error: LoggedError) -> bool:
+    """Whether this error can trail a failure, and so is no sign of a new one."""
+    return error.ignored or _is_wrapper(error) or is_follow_on(error.raised)
+
+
 @dataclass
 class Run:
     world_size: int | None = None
@@ -97,6 +111,10 @@ class Run:
     def succeeded(self) -> bool:
         """Every rank ended well, so the job handled whatever errors it logged."""
         return self.successes >= (self.world_size or 1) and not self.exits
+
+    @property
+    def has_cause(self) -> bool:
+        return bool(self.causes) or any(diagnose_exit(status).row.signal for status in self.exits)
 
     @property
     def has_failed(self) -> bool:
@@ -144,7 +162,7 @@ class Run:
             if any(frame.file.endswith("file_baton.py") for frame in raised.frames):
                 evidence = (f"It was interrupted at {raised.frames[-1]}.",)
                 self.add_cause(error.line, Diagnosis(UNCHECKED_LOCK, evidence=evidence), None)
-        elif rank is None and _WRAPPER.search(raised.text):
+        elif _is_wrapper(error):
             self.wrapper = self.wrapper or error
         elif not error.ignored:
             self._add_exception(error)
@@ -237,8 +255,7 @@ class Run:
         diagnosis = diagnose_exit(ending.status, ending.frames)
         evidence = [quote(ending.words), *diagnosis.evidence]
         if not ending.ranks and self.world_size != 1:
-            trap = " The launcher prints the last rank's command whichever died."
-            evidence.append("The log does not say which rank." + trap * ("return code" in ending.words))
+            evidence.append(next(note for words, note in _NO_RANK_NOTES.items() if words in ending.words))
         return Sighting(
             ending.line, replace(diagnosis, evidence=tuple(evidence)), ending.ranks - self.victims
         )

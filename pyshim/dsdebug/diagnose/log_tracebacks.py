@@ -15,7 +15,7 @@ MAX_CHAIN = 8
 MAX_OPEN_SOURCES = 512
 _MESSAGE_LINES = 30
 # A traceback that has not grown for this many lines of the log was cut short.
-_PATIENCE = 2000
+_PATIENCE = 500
 
 _RANK = re.compile(r"\[rank(\d{1,5})\]:|\[\d{1,9},(\d{1,5})\]<std(?:err|out)>:")
 # srun's task, pdsh's host, torchrun's role and Ray's actor tell writers apart, but are not ranks.
@@ -27,7 +27,7 @@ _HARMLESS = re.compile(r"Exception ignored |--- Logging error ---")
 _CRASH = re.compile(r"Fatal Python error: (Segmentation fault|Bus error|Aborted|Illegal instruction)")
 _THREAD = re.compile(r"(Current thread|Thread|Stack) (?:0x\w+ (?:\[[^\]]*\] )?)?\(most recent call first\)")
 _USUAL_TYPE = re.compile(
-    r"(?<![^\s:\]|>)])((?:\w+\.){0,9}(?:[A-Z_]\w{0,80})?(?:Error|Exception|KeyboardInterrupt))(?:: ?|$)"
+    r"(?<![^\s:\]|>)`])((?:\w+\.){0,9}(?:[A-Z_]\w{0,80})?(?:Error|Exception|KeyboardInterrupt))(?:: ?|$)"
 )
 _ANY_TYPE = re.compile(r"((?:[\w<>]+\.)+_?[A-Z]\w+|[A-Z]+[a-z]+[A-Z]\w+)(?:: |$)")
 # Unbuffered ranks write the type, the colon and the message one by one, and so can alternate.
@@ -174,8 +174,9 @@ class TracebackReader:
     def _add_frame(self, writer: _Writer, match: re.Match[str]) -> None:
         frame = Frame(match[1] or match[4], int(match[2] or match[5]), match[3] or match[6] or "<module>")
         held = writer.held
-        if held and held.is_crash and ", in " not in match[0]:
-            if not writer.in_other_thread and len(held.raised.frames) < MAX_FRAMES:
+        # faulthandler leaves out the comma before `in`, and lists the innermost frame first.
+        if match[3] is not None and ", in" not in match[0]:
+            if held and held.is_crash and not writer.in_other_thread and len(held.raised.frames) < MAX_FRAMES:
                 writer.held = replace(held, raised=replace(held.raised, frames=(frame, *held.raised.frames)))
             return
         if not writer.unfinished:

@@ -29,8 +29,9 @@ class Process:
 
     @property
     def is_launcher(self) -> bool:
-        names = (os.path.basename(word.removesuffix("/__main__.py")) for word in self.argv[:4])
-        return any(_LAUNCHER.fullmatch(name) for name in names)
+        words = self.argv[1:] if self.program.startswith("python") else self.argv
+        name = next((word for word in words if not word.startswith("-")), "")
+        return _LAUNCHER.fullmatch(os.path.basename(name.removesuffix("/__main__.py"))) is not None
 
 
 def _words(path: str) -> list[str]:
