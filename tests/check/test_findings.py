@@ -17,6 +17,8 @@ CASES = [
     ({"zero_optimisation": {"stage": 2}}, "config-unknown-key warning", '"zero_optimisation"', zero(stage=2)),
     ({"stage": 2}, "config-unknown-key warning", '"stage"', zero(stage=2)),
     ({"max_grad_norm": 1}, "config-unknown-key warning", '"max_grad_norm"', {"gradient_clipping": 1}),
+    ({"enabled": True}, "config-unknown-key warning", '"enabled"', {}),
+    ({"seed": 7}, "config-unknown-key warning", '"seed"', {}),
     ({"flavour": 1}, "config-unknown-key warning", '"flavour"', {}),
     (zero(overlap_com=True), "config-invalid error", '"overlap_com"', zero(overlap_comm=True)),
     (

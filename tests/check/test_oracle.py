@@ -55,6 +55,9 @@ SWITCHES = {
     "zero_optimization.offload_optimizer.device": ["cpu", "none"],
     "zero_optimization.offload_optimizer.ratio": [0.5, 1],
     "zero_optimization.offload_param.device": ["cpu"],
+    "zero_optimization.gather_16bit_weights_on_model_save": [True],
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save": [True],
+    "zero_optimization.stage3_gather_fp16_weights_on_model_save": [True],
     "zero_optimization.reflow": [{}],
 }
 SYNTAX = [

@@ -11,7 +11,7 @@ torchrun --nproc_per_node 4 tune.py
 def test_each_launch_has_a_lens_that_names_its_line(editor):
     file = editor.open(SCRIPT, "my run.sh", "shellscript")
     assert [
-        (lens.range.start.line, lens.command.command, lens.command.arguments) for lens in file.lenses()
+        (lens.range.start.line, lens.command.command, list(lens.command.arguments)) for lens in file.lenses()
     ] == [(line, "dsdebug.debugLaunch", [{"path": str(file.path), "line": line}]) for line in (1, 4)]
     [entry] = editor.command("generate", path=str(file.path), line=4)["configurations"]
     assert entry["command"][-1] == "tune.py"

@@ -1,5 +1,6 @@
 """Walks a config against the schema: unknown, misplaced, removed and deprecated keys."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ def key_issues(config: dict[str, Any], schema: Schema, at: KeyPath = ()) -> Iter
                 yield _deprecated(path, config, block)
             if option.alias_of in config and AUTO not in (value, config[option.alias_of]):
                 summary = f"{dotted(path)} is another name for {option.alias_of}, and both are set."
-                yield Issue("config-clash", "warning", path, summary, (Remove(path),))
+                yield Issue("config-clash", "error", path, summary, (Remove(path),))
             yield from value_issues(path, value, option, block)
             if option.keys and isinstance(value, dict):
                 yield from key_issues(value, schema, path)
@@ -101,15 +102,24 @@ def _home_of(path: KeyPath, schema: Schema) -> KeyPath | None:
         return (*at, synonym)
     if path in snapshot().options:
         return None
-    # The nearest relation first, and then the plainest block.
-    elsewhere = sorted(
-        (known for known, option in schema.options.items() if known and option.is_current),
-        key=lambda known: (known[: len(at)] != at, known[:1] != at[:1], len(known)),
-    )
-    homes = {known[-1]: known for known in reversed(elsewhere)}
+    homes = _homes_seen_from(at, schema)
     if key in homes:
         return homes[key]
     if sibling := nearest(key, siblings):
         return (*at, sibling)
     relation = nearest(key, homes, _VERY_ALIKE)
     return homes[relation] if relation else None
+
+
+def _homes_seen_from(at: KeyPath, schema: Schema) -> dict[str, KeyPath]:
+    """The block for each key name, where that is clear: `enabled` could belong anywhere."""
+    places = defaultdict(list)
+    for path, option in schema.options.items():
+        if path and option.is_current and path[0] not in knowledge.UNLIKELY_HOMES:
+            places[path[-1]].append(path)
+    homes = {}
+    for name, paths in places.items():
+        likely = [path for path in paths if path[:1] == at[:1] or len(path) == 1]
+        if likely or len({path[0] for path in paths}) == 1:
+            homes[name] = min(likely or paths, key=lambda path: (path[: len(at)] != at, len(path)))
+    return homes

@@ -34,6 +34,9 @@ OPEN_BLOCKS = frozenset(
     }
 )
 
+# Rarely used blocks with everyday key names. A stray `seed` was not meant for one of these.
+UNLIKELY_HOMES = frozenset({"autotuning", "bfloat16", "comet", "compression_training", "data_efficiency"})
+
 # Types of plain keys whose default is missing or misleads. An empty one takes anything.
 TYPES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(BATCH_KEYS, ("integer", "null")),
