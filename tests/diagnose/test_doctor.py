@@ -72,6 +72,13 @@ def test_missing_packages_and_tools(doctor, tmp_path):
     assert "import-failed" not in found
 
 
+def test_an_interpreter_that_does_not_work_is_one_finding(doctor, tmp_path):
+    script(tmp_path / "python", "echo 'cannot load libpython' >&2; exit 127")
+    found = doctor("--python", tmp_path / "python")
+    assert found["probe-failed"] == "the `python` probe failed.\ncannot load libpython\n"
+    assert "import-failed" not in found
+
+
 def test_an_old_compiler_a_mismatched_nvcc_and_a_broken_import(doctor, tmp_path):
     refusal = "echo \"g++: error: unrecognized command line option '-std=c++17'\"; exit 1"
     script(tmp_path / "g++", f'[ "$1" = --version ] && echo "g++ 4.8.5" && exit; {refusal}')

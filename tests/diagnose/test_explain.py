@@ -228,6 +228,7 @@ WORDINGS = [
         "ValueError",
     ),
     ("gpu-oom", f"[worker-1] It ends with `{OOM}2.00 GiB`, every time.", "GPU memory"),
+    ("gpu-oom", (traceback(NEW_OOM) + exited(1)).replace("\n", " "), "at train.py:12 in main"),
     ("exit-status", exited(1), "wrapper"),
     ("exit-status", exited(-4), "another CPU"),
     (
@@ -255,6 +256,7 @@ WORDINGS = [
     ("stale-build-lock", "Thread 1 (idle)\n    wait (torch/utils/file_baton.py:42)", "doctor"),
     ("stale-build-lock", "Using /c/torch_extensions/py38 as PyTorch extensions root...\n", "doctor"),
     ("op-building", "Building extension module cpu_adam...\nAllowing ninja to set a number\n", "cpu_adam"),
+    ("startup-stall", DEBUGPY + "[WARNING] Setting accelerator to CPU. If you have GPU", "debugpy"),
     ("startup-stall", ACCELERATOR + "\n", '"module": "dsdebug"'),
     ("startup-stall", f"It hangs:\n```\n{DEBUGPY}{ACCELERATOR}```\nAny idea?", "debugpy"),
     ("startup-stall", f"{DEBUGPY}{ACCELERATOR}\nAnd then nothing happens at all.\n", "debugpy"),
@@ -280,6 +282,7 @@ def test_every_row_has_a_test_and_a_place_in_the_docs():
         "My run was Killed once. Is it CUDA out of memory, Address already in use or Incorrect padding?",
         "See file_baton.wait, and avoid a Segmentation fault or an Error building extension.",
         "Stream the file to avoid a MemoryError",
+        "[WARNING] Setting accelerator to CPU. If you have GPU",
         "Raises:\n    ValueError: if the batch is empty",
         "/usr/bin/ld: cannot find -laio: No such file or directory\ncollect2: error: ld returned 1 exit "
         "status",

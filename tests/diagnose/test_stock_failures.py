@@ -45,6 +45,9 @@ CASES = [
 DISGUISES = {
     "as printed": lambda log: log,
     "crlf": lambda log: log.replace(b"\n", b"\r\n"),
+    "through two terminals": lambda log: log.replace(b"\n", b"\r\r\n"),
+    "cr": lambda log: log.replace(b"\n", b"\r"),
+    "no-break spaces": lambda log: log.replace(b" ", "\xa0".encode()),
     "colours": lambda log: log.replace(b"File ", b"File \x1b[35m").replace(b"Error", b"Error\x1b[0m"),
     "not utf-8": lambda log: b"\xe9\xff caf\xe9\n" + log + b"\xc3\n",
     "progress bar": lambda log: b"\r  3%|#  | 3/99 [00:01<00:30]" * 500 + log,

@@ -231,6 +231,8 @@ def doctor_findings(answers: Mapping[str, Answer], seconds: float) -> list[Findi
     skipped = {name for name, version in python.get("packages", {}).items() if version is None}
     if "torch" not in facts and answers["deepspeed"].timed_out == answers["torch"].timed_out:
         skipped.add("deepspeed")  # It imports torch, so it can only say the same.
+    if "python" in answers and not python:
+        skipped.update(("torch", "deepspeed", "tools"))  # The interpreter itself does not work.
     findings = [
         _unanswered(name, answer, seconds)
         for name, answer in answers.items()

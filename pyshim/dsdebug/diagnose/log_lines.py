@@ -9,6 +9,7 @@ CHUNK_SIZE = 1 << 20
 LINE_REACH = 4096
 
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
+_TERMINATOR = re.compile(rb"\r+\n?|\n")
 # Words that make a line matter, and how many lines after it come along. None may hold a digit.
 _WORDS = {
     b'File "': 8,
@@ -17,7 +18,7 @@ _WORDS = {
     b"validation error": 30,
     "│ /".encode(): 16,
     b"local_rank: ": 4,
-    b"ds_accelerator to": 4,
+    b"accelerator to": 4,
     b" extension": 4,
     b"Fatal Python": 6,
     b"what():": 0,
@@ -45,19 +46,25 @@ class Line(NamedTuple):
     text: str
 
 
+def _plain(block: bytes) -> bytes:
+    """Without a terminal's colours, or the no-break spaces of text that was copied from a web page."""
+    block = block.replace(b"\xc2\xa0", b" ") if b"\xc2" in block else block
+    return _ESCAPES.sub(b"", block) if b"\x1b" in block else block
+
+
 def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Whole lines, without colours. A progress bar's carriage return ends a line here, but is not counted."""
+    """Whole lines. A progress bar's carriage return ends a line here, but is not counted."""
     rest = b""
     for chunk in chunks:
         data = rest + chunk
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, len(data.rstrip(b"\r")))) + 1
         if len(data) - end > 2 * LINE_REACH:
             # An endless line goes out in pieces that overlap, so that no word is cut in two.
             block, rest = data, data[-LINE_REACH:]
         else:
             block, rest = data[:end], data[end:]
-        yield _ESCAPES.sub(b"", block) if b"\x1b" in block else block
-    yield _ESCAPES.sub(b"", rest)
+        yield _plain(block)
+    yield _plain(rest)
 
 
 def _hits(block: bytes) -> list[tuple[int, int]]:
@@ -83,8 +90,8 @@ def _line_start(block: bytes, floor: int, at: int) -> int:
 
 def _line_end(block: bytes, at: int) -> int:
     """Just past the line's terminator, or as far as a line may reach."""
-    end = block.find(b"\n", at, at + LINE_REACH) + 1 or min(len(block), at + LINE_REACH)
-    return block.find(b"\r", at, max(at, end - 2)) + 1 or end
+    terminator = _TERMINATOR.search(block, at, at + LINE_REACH)
+    return terminator.end() if terminator else min(len(block), at + LINE_REACH)
 
 
 def notable_lines(chunks: Iterable[bytes]) -> Iterator[Line]:

@@ -164,6 +164,12 @@ class LogReader:
         self._start_run_if(bool(self._ended_at))
         self._expect_more(line, Diagnosis(_MAY_STALL))
 
+    @_on("accelerator to CPU", r"Setting accelerator to CPU\.")
+    def _no_accelerator_found(self, line: Line, match: re.Match[str]) -> None:
+        # Newer releases print only this, and it is often a healthy program's last line.
+        if self._under_debugpy:
+            self._expect_more(line, Diagnosis(_MAY_STALL))
+
     @_on("Traceback", r"Traceback \(most recent call last\)", in_tracebacks=True)
     def _traceback_started(self, line: Line, match: re.Match[str]) -> None:
         self._silence = None
@@ -179,7 +185,7 @@ class LogReader:
         self._collect_all()
         self._run.successes += 1
 
-    @_on("return code", rf"exits with return code = {_STATUS}")
+    @_on("return code", rf"exits with return code = {_STATUS}", in_tracebacks=True)
     def _launcher_gave_up(self, line: Line, match: re.Match[str]) -> None:
         self._collect_all()
         self._start_run_if(bool(self._ended_at))
@@ -196,7 +202,7 @@ class LogReader:
         if not is_tool and source_of(line.text).rank is None and not _HANDLED.search(line.text[:100]):
             self._exit(line, match)
 
-    @_on("exitcode: ", rf"failed \(exitcode: {_STATUS}\)(?: local_rank: \d+)?")
+    @_on("exitcode: ", rf"failed \(exitcode: {_STATUS}\)(?: local_rank: \d+)?", in_tracebacks=True)
     def _torchrun_gave_up(self, line: Line, match: re.Match[str]) -> None:
         self._collect_all()
         self._start_run_if(bool(self._ended_at))
@@ -223,8 +229,8 @@ class LogReader:
 
     @_on(
         "|".join(SIGNALS_BY_DESCRIPTION),
-        rf"(?:^|\] ?| - |line \d+: +\d+ |tasks? [\d,-]+: |^\[\d+\][+-]? +|exited on signal \d+ \(){_DESCRIPTION}"
-        r"(?: \(core dumped\)|\)|$|  )",
+        rf"(?:^|\] ?| - |line \d+: +\d+ |tasks? [\d,-]+: |^\[\d+\][+-]? +|exited on signal \d+ \()"
+        rf"{_DESCRIPTION}(?: \(core dumped\)|\)|$|  )",
     )
     def _shell_saw_a_signal(self, line: Line, match: re.Match[str]) -> None:
         self._silence = None
@@ -300,7 +306,7 @@ class LogReader:
     @_on(
         "Watchdog|out of memory|unrecognized arguments|local_rank|bus error",
         r"\[Rank \d+\] Watchdog caught collective operation timeout: WorkNCCL.*"
-        r"|(?:CUDA|HIP) out of memory\. Tried to allocate \d.*|\S+: error: unrecognized arguments: .*"
+        r"|(?:CUDA|HIP) out of memory\. Tried to allocate \d.*|(?<!\S)\S+: error: unrecognized arguments: .*"
         r"|ERROR: (?:Could not consume arg|Unexpected bus error).*|Error: No such option.*",
     )
     def _failure_without_traceback(self, line: Line, match: re.Match[str]) -> None:

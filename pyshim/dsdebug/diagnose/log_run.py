@@ -207,8 +207,7 @@ class Run:
                 cause.ranks.add(0)
         found: list[tuple[int, Finding]] = []
         for cause in causes:
-            is_effect = self.follow_on and cause.line == self.follow_on.line
-            finding = cause.finding(*(self._effects(cause, waited) if not found and not is_effect else ()))
+            finding = cause.finding(*(() if found else self._effects(cause, waited)))
             if finding.id in ("rank-behind", "collective-mismatch"):
                 finding = self.waits.refine(finding, self.world_size if self.hosts == 1 else None)
             found.append((cause.line, finding))
@@ -295,5 +294,8 @@ class Run:
         if self.follow_on:
             victims = _known(*self.victims) - root.ranks
             words = quote(self.follow_on.raised.text.partition("\n")[0])
-            effects.append(f"As a result, on {name_ranks(victims) if victims else 'other ranks'}: {words}")
+            if words not in root.diagnosis.evidence:
+                effects.append(
+                    f"As a result, on {name_ranks(victims) if victims else 'other ranks'}: {words}"
+                )
         return effects

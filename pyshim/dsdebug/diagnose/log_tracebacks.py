@@ -103,7 +103,7 @@ class TracebackReader:
         """True if the line is a frame, a header or an exception, and so means nothing else."""
         text = line.text
         if match := _FRAME.search(text):
-            self._add_frame(self._writer(line, match.start()), match)
+            self._read_frames(line, match)
         elif match := _HEADER.search(text):
             self._begin(self._writer(line, match.start()), is_original=bool(match[1]))
         elif match := _CHAINED.search(text):
@@ -170,6 +170,15 @@ class TracebackReader:
             writer.begun = 0
         writer.unfinished += 1
         writer.begun += 1
+
+    def _read_frames(self, line: Line, first: re.Match[str]) -> None:
+        """Usually one, but pasting can join a whole traceback into a single line."""
+        writer = self._writer(line, first.start())
+        frames = [first, *_FRAME.finditer(line.text, first.end())]
+        for frame in frames:
+            self._add_frame(writer, frame)
+        if (error := _USUAL_TYPE.search(line.text, frames[-1].end())) and error[0].endswith(" "):
+            self._finish(line, first.start(), error[1], line.text[error.end() :])
 
     def _add_frame(self, writer: _Writer, match: re.Match[str]) -> None:
         frame = Frame(match[1] or match[4], int(match[2] or match[5]), match[3] or match[6] or "<module>")
