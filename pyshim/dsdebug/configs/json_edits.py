@@ -97,10 +97,15 @@ class Editor:
             added += self._newline + outer
         return [*edits, Edit(place, place, added)]
 
-    def remove(self, start: int, end: int) -> list[Edit]:
-        """Takes out an item or a member, and the comma after it. Comments stay."""
+    def remove(self, start: int, end: int, previous_end: int | None = None) -> list[Edit]:
+        """Takes out an item or a member with its comma: the one before it, if it is the last."""
         comma = self._comma_after(end)
+        if comma is None and previous_end is not None:
+            comma = self._comma_after(previous_end)
         if comma is None:
             return [Edit(start, end, "")]
-        spaces = len(self.text[comma + 1 : comma + 80]) - len(self.text[comma + 1 : comma + 80].lstrip(" \t"))
-        return [Edit(start, end, ""), Edit(comma, comma + 1 + spaces, "")]
+        following = self.text[comma + 1 : comma + 80]
+        return [
+            Edit(start, end, ""),
+            Edit(comma, comma + 1 + len(following) - len(following.lstrip(" \t")), ""),
+        ]

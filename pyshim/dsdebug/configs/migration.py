@@ -142,7 +142,8 @@ def _as_command(editor: Editor, entry: Node, target: Member, argv: list[str], ch
     if argv[0] == "python" and python and python.value and python.value.kind == "string":
         argv = [str(python.value.scalar), *argv[1:]]
     changes.edits.append(Edit(args.key_start, args.key_end, '"command"'))
-    changes.edits += editor.remove(target.key_start, target.value.end)
+    earlier = [m.value.end for m in entry.members if m.value and m.key_start < target.key_start]
+    changes.edits += editor.remove(target.key_start, target.value.end, max(earlier, default=None))
     if items := args.value.items:
         head = inline(argv[: len(argv) - len(items)])[1:-1]
         changes.edits.append(

@@ -113,11 +113,7 @@ class Branches:
         texts = [value if isinstance(value, str) else "" for value in values]
         inner = unknowns.within(texts)
         is_one_word = all(len(text.split()) == 1 for text in texts) and all(u.is_one_word for u in inner)
-        # An `elif` chain merges a variable again and again; it is still one question.
-        earlier = [
-            u.name for u in inner if u.choice and u.name.startswith(hint) and unknowns.mark(u) in texts
-        ]
-        name = earlier[0] if earlier else unknowns.name_for(hint, repr((fork.choice, values)))
+        name = self._name(fork, hint, texts)
         description = f"depends on {fork.choice}"
         if (
             is_one_word
@@ -129,3 +125,19 @@ class Branches:
         return unknowns.answer_or_mark(
             Unknown("computed", name, description, roots, fork.choice, is_one_word)
         )
+
+    def _name(self, fork: Fork, hint: str, texts: list[str]) -> str:
+        """An `elif` chain or a loop merges one variable again and again; it is still one question."""
+        context, unknowns = self._context, self._context.unknowns
+        if hint in unknowns.answered:
+            return hint
+        for text in filter(MARK.fullmatch, texts):
+            earlier = unknowns[text]
+            is_unused = text not in context.seen_marks[-200:]
+            if (
+                earlier.choice
+                and earlier.name.startswith(hint)
+                and (is_unused or earlier.choice == fork.choice)
+            ):
+                return earlier.name
+        return unknowns.name_for(hint, repr((fork.choice, texts)))

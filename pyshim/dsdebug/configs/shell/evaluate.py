@@ -83,8 +83,10 @@ class Script:
             return replace(setting, arguments={**setting.arguments, **named})
         if self._has_launch(context):
             return setting
-        guards = set(stop.guards if isinstance(stop, Exit) else ()) - setting.required
-        return replace(setting, required=setting.required | (guards or set(context.assumed)))
+        for suspects in (stop.guards if isinstance(stop, Exit) else (), context.left_empty, context.assumed):
+            if not setting.required.issuperset(suspects):
+                return replace(setting, required=setting.required.union(suspects))
+        return setting
 
     def _pass(self, setting: Setting) -> tuple[Context, Exception | None]:
         state = State(setting.cwd, self._path, self._path)

@@ -135,7 +135,7 @@ def _defaulted(expander: "Expander", part: Parameter, value: Value | None) -> Va
         context.assign(part.name, expander.text(operand))
         return context.text(part.name)
     if not operand:
-        context.assumed.append(
+        context.left_empty.append(
             str(_argument_number(context, part.name)) if part.name.isdigit() else part.name
         )
     return operand

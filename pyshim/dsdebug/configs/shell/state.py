@@ -95,6 +95,7 @@ class Context:
         self.folders_made: set[str] = set()
         self.notes: list[str] = []
         self.assumed: list[str] = []  # what tests found absent, in order: names, or paths
+        self.left_empty: list[str] = []  # the X of each `${X:-}` that was unset
         self.seen_marks: list[str] = []  # every unknown that was expanded, in order
         self.names_read: set[str] = set()
         self.exports: set[str] = set()  # the names that the script exports itself
