@@ -3,8 +3,9 @@
 import * as vscode from "vscode";
 import { ExecuteCommandRequest, LanguageClient, RevealOutputChannelOn } from "vscode-languageclient/node";
 import type { Cli } from "./cli";
+import { onInterpreterChange } from "./interpreter";
 import { log, messageOf } from "./messages";
-import { folderOf, onEnvironmentChange } from "./workspace";
+import { folderOf } from "./workspace";
 
 const DOCUMENTS = [
   { scheme: "file", language: "json" },
@@ -19,7 +20,7 @@ export class LanguageServer implements vscode.Disposable {
     vscode.workspace.onDidOpenTextDocument((document) => {
       this.startFor([document]);
     }),
-    onEnvironmentChange(() => {
+    onInterpreterChange(() => {
       void this.stop().then(() => {
         this.startFor(vscode.workspace.textDocuments);
       });

@@ -52,7 +52,7 @@ async function generate(server: LanguageServer, script: vscode.Uri | undefined):
   const request = answered && (await pickRanks(server, ...answered));
   if (!request) return;
 
-  await save(vscode.Uri.joinPath(folder.uri, ".vscode", "launch.json").fsPath);
+  await saveLaunchJson(folder);
   const written = await server.execute<{ path: string; names: string[]; line: number }>("write", request);
   const selection = new vscode.Range(written.line, 0, written.line, 0);
   await vscode.window.showTextDocument(vscode.Uri.file(written.path), { selection });
@@ -78,9 +78,10 @@ function requireFolder(uri: vscode.Uri | undefined): vscode.WorkspaceFolder {
   return folder;
 }
 
-/** The server reads files from disk. */
-async function save(path: string): Promise<void> {
-  await vscode.workspace.textDocuments.find((document) => document.isDirty && document.fileName === path)?.save();
+/** The server writes the file on disk, which would clash with edits that are not saved. */
+async function saveLaunchJson(folder: vscode.WorkspaceFolder): Promise<void> {
+  const { fsPath } = vscode.Uri.joinPath(folder.uri, ".vscode", "launch.json");
+  await vscode.workspace.textDocuments.find((document) => document.isDirty && document.fileName === fsPath)?.save();
 }
 
 async function pickScript(server: LanguageServer, folder: vscode.WorkspaceFolder): Promise<string | undefined> {
@@ -100,7 +101,6 @@ async function pickScript(server: LanguageServer, folder: vscode.WorkspaceFolder
 
 /** One value can settle others, or bring a new question, so each is followed by a fresh answer. */
 async function askValues(server: LanguageServer, start: Request): Promise<[Request, Generated] | undefined> {
-  await save(start.path);
   const values: Record<string, string> = {};
   const request = { ...start, values };
   for (;;) {

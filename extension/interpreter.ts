@@ -13,6 +13,7 @@ type Folder = vscode.WorkspaceFolder | undefined;
 /** The part of the Python extension's API that we use. */
 interface PythonApi {
   environments: {
+    onDidChangeActiveEnvironmentPath: vscode.Event<unknown>;
     getActiveEnvironmentPath(resource?: vscode.Uri): { path: string };
     resolveEnvironment(environment: { path: string }): Promise<{ executable: { uri?: vscode.Uri } } | undefined>;
   };
@@ -21,6 +22,9 @@ interface PythonApi {
 const ENVIRONMENT_FOLDERS = [".venv", "venv", ".conda", "env"];
 const VERSION_TIMEOUT_MS = 60_000;
 const HOW_TO_CHOOSE = 'Set "python" in the debug configuration, or the dsdebug.python setting, to Python 3.10 or later.';
+
+const selectionChanged = new vscode.EventEmitter<void>();
+let selectionWatch: vscode.Disposable | undefined;
 
 export async function findInterpreter(folder: Folder, configured?: string): Promise<string> {
   if (!vscode.workspace.isTrusted) throw new Error("dsdebug runs nothing in a workspace that you have not trusted.");
@@ -42,9 +46,23 @@ export async function findInterpreter(folder: Folder, configured?: string): Prom
   throw new Error(`No Python interpreter was found. ${HOW_TO_CHOOSE}`);
 }
 
+/** Calls `listener` whenever `findInterpreter` may have a new answer. */
+export function onInterpreterChange(listener: () => void): vscode.Disposable {
+  return vscode.Disposable.from(
+    selectionChanged.event(listener),
+    vscode.workspace.onDidGrantWorkspaceTrust(listener),
+    vscode.workspace.onDidChangeConfiguration((change) => {
+      if (change.affectsConfiguration("dsdebug.python")) listener();
+    }),
+  );
+}
+
 async function fromPythonExtension(folder: Folder): Promise<string | undefined> {
   try {
     const api = await vscode.extensions.getExtension<PythonApi>("ms-python.python")?.activate();
+    selectionWatch ??= api?.environments.onDidChangeActiveEnvironmentPath(() => {
+      selectionChanged.fire();
+    });
     const active = await api?.environments.resolveEnvironment(api.environments.getActiveEnvironmentPath(folder?.uri));
     return active?.executable.uri?.fsPath;
   } catch (error) {

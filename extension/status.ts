@@ -4,13 +4,14 @@ import { type ChildProcess, spawn } from "node:child_process";
 import { createInterface } from "node:readline";
 import * as vscode from "vscode";
 import type { Cli } from "./cli";
+import { onInterpreterChange } from "./interpreter";
 import type { Job } from "./jobs";
 import { log, messageOf } from "./messages";
-import { folderOf, onEnvironmentChange } from "./workspace";
+import { folderOf } from "./workspace";
 
 export class JobStatus implements vscode.Disposable {
   private readonly item = vscode.window.createStatusBarItem("dsdebug.waiting", vscode.StatusBarAlignment.Left);
-  private readonly subscription = onEnvironmentChange(() => void this.watch());
+  private readonly subscription = onInterpreterChange(() => void this.watch());
   private watcher: ChildProcess | undefined;
 
   constructor(private readonly cli: Cli) {

@@ -51,7 +51,8 @@ test("a shell script becomes a config that F5 takes to a breakpoint", async ({ e
 });
 
 test("the CodeLens and the Run and Debug list start a script with no launch.json", async ({ editor, page }) => {
-  await editor.open(editor.project({ "train.py": TRAIN, "finetune.sh": SCRIPT.replace("8", "2") }));
+  const quick = "deepspeed --num_gpus 2 train.py --data news\n";
+  await editor.open(editor.project({ "train.py": TRAIN, "finetune.sh": SCRIPT.replace("8", "2"), "quick.sh": quick }));
   await editor.openFile("finetune.sh");
   await page.locator(".codelens-decoration a", { hasText: "Debug" }).first().click();
   await editor.answer("CORPUS", "books");
@@ -61,8 +62,7 @@ test("the CodeLens and the Run and Debug list start a script with no launch.json
 
   await editor.command("Debug: Select and Start Debugging");
   await editor.pick("DeepSpeed...");
-  await editor.pick("finetune");
-  await editor.answer("CORPUS", "news");
+  await editor.pick("quick");
   await expect(editor.terminal).toContainText("rank 1 of 2 reads news");
   await editor.expectNoSession();
 });
