@@ -20,7 +20,9 @@ export function registerControls(): vscode.Disposable[] {
   }
 
   return [
-    vscode.debug.onDidStartDebugSession((session) => session.type === DEBUG_TYPE && sessions.set(session.id, session)),
+    vscode.debug.onDidStartDebugSession(
+      (session) => session.type === DEBUG_TYPE && sessions.set(session.id, session),
+    ),
     vscode.debug.onDidTerminateDebugSession((session) => sessions.delete(session.id)),
     ...MOVES.map((request) => command(`dsdebug.rank.${request}`, move.bind(undefined, request))),
     command("dsdebug.addRanks", addRanks),
@@ -30,7 +32,9 @@ export function registerControls(): vscode.Disposable[] {
 
 async function addRanks(): Promise<void> {
   const session = requireSession();
-  const untraced = (await listRanks(session)).ranks.filter((rank) => !rank.debugged && rank.state !== "exited");
+  const untraced = (await listRanks(session)).ranks.filter(
+    (rank) => !rank.debugged && rank.state !== "exited",
+  );
   if (!untraced.length) {
     void vscode.window.showInformationMessage("Every live rank is already in this session.");
     return;

@@ -20,7 +20,9 @@ export function registerDebugger(cli: Cli): vscode.Disposable[] {
   return [
     vscode.debug.registerDebugConfigurationProvider(DEBUG_TYPE, {
       resolveDebugConfiguration: (_folder, configuration) =>
-        reportingErrors(() => (configuration.request ? configuration : { ...currentFile(), ...configuration })),
+        reportingErrors(() =>
+          configuration.request ? configuration : { ...currentFile(), ...configuration },
+        ),
       resolveDebugConfigurationWithSubstitutedVariables: (folder, configuration) =>
         reportingErrors(() => complete(cli, folder, configuration)),
     }),
@@ -32,7 +34,11 @@ export function registerDebugger(cli: Cli): vscode.Disposable[] {
       },
     }),
     command("dsdebug.attach", () =>
-      vscode.debug.startDebugging(folderOf(), { type: DEBUG_TYPE, request: "attach", name: "DeepSpeed: attach" }),
+      vscode.debug.startDebugging(folderOf(), {
+        type: DEBUG_TYPE,
+        request: "attach",
+        name: "DeepSpeed: attach",
+      }),
     ),
   ];
 }

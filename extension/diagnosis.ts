@@ -18,7 +18,11 @@ export function registerDiagnosis(cli: Cli, reports: Reports): vscode.Disposable
     const folder = folderOf();
     const answer = await withProgress(title, (signal) => cli.json<Answer>(words, { folder, input, signal }));
     if (!answer) return;
-    const report = { title, text: answer.text ?? answer.findings.map(paragraph).join("\n"), folder: folder?.uri.fsPath };
+    const report = {
+      title,
+      text: answer.text ?? answer.findings.map(paragraph).join("\n"),
+      folder: folder?.uri.fsPath,
+    };
     const [first] = answer.findings;
     if (first) reports.announce(first, report);
     else if (answer.text) await reports.show(report);
@@ -33,11 +37,21 @@ export function registerDiagnosis(cli: Cli, reports: Reports): vscode.Disposable
     }),
     command("dsdebug.explain", () => {
       const editor = vscode.window.activeTextEditor;
-      if (!editor) throw new Error("Open the job's log first. For a very large one, run `dsdebug explain LOG` in a terminal.");
+      if (!editor)
+        throw new Error(
+          "Open the job's log first. For a very large one, run `dsdebug explain LOG` in a terminal.",
+        );
       const log = editor.document.getText(editor.selection.isEmpty ? undefined : editor.selection);
-      return diagnose("DeepSpeed log report", ["explain", "--json", "-"], "This text shows no known failure.", log);
+      return diagnose(
+        "DeepSpeed log report",
+        ["explain", "--json", "-"],
+        "This text shows no known failure.",
+        log,
+      );
     }),
-    command("dsdebug.doctor", () => diagnose("DeepSpeed environment check", ["doctor", "--json"], "Nothing is amiss.")),
+    command("dsdebug.doctor", () =>
+      diagnose("DeepSpeed environment check", ["doctor", "--json"], "Nothing is amiss."),
+    ),
     command("dsdebug.stacks", async () => {
       const job = await pickJob(cli, { folder: folderOf() });
       if (job) await diagnose("DeepSpeed job stacks", ["stacks", "--json", job.id], "The job is not stuck.");

@@ -23,6 +23,18 @@ interface Generated {
   warnings: string[];
 }
 
+interface Answer {
+  request: Request;
+  generated: Generated;
+}
+
+interface Written {
+  path: string;
+  names: [string, ...string[]];
+  line: number;
+}
+
+const FILE_WATCHER_MS = 5_000;
 const TITLE = "Generate DeepSpeed debug config";
 const FEWER_RANKS = [2, 1];
 
@@ -49,26 +61,48 @@ async function generate(server: LanguageServer, script: vscode.Uri | undefined):
   const workspace = folder.uri.fsPath;
   const path = script?.fsPath ?? (await pickScript(server, folder));
   const answered = path && (await askValues(server, { workspace, path }));
-  const request = answered && (await pickRanks(server, ...answered));
-  if (!request) return;
+  const chosen = answered && (await pickRanks(server, answered));
+  if (!chosen) return;
 
   await saveLaunchJson(folder);
-  const written = await server.execute<{ path: string; names: string[]; line: number }>("write", request);
-  const selection = new vscode.Range(written.line, 0, written.line, 0);
-  await vscode.window.showTextDocument(vscode.Uri.file(written.path), { selection });
+  const written = await server.execute<Written>("write", chosen.request);
   const [name] = written.names;
-  if (!name) return;
-  const message = [`"${name}" is in launch.json.`, ...answered[1].notes].join(" ");
-  void vscode.window
-    .showInformationMessage(withoutLinks(message), "Start Debugging")
-    .then((choice) => choice && vscode.debug.startDebugging(folder, name));
+  await untilListed(folder, name);
+  const selection = new vscode.Range(written.line, 0, written.line, 0);
+  await vscode.window.showTextDocument(vscode.Uri.file(written.path), { selection, preview: false });
+  const { warnings, notes } = chosen.generated;
+  const message = withoutLinks([`"${name}" is in launch.json.`, ...warnings, ...notes].join(" "));
+  void vscode.window[warnings.length ? "showWarningMessage" : "showInformationMessage"](
+    message,
+    "Start Debugging",
+  ).then((choice) => choice && vscode.debug.startDebugging(folder, name));
+}
+
+/** VS Code learns of the new file from its file watcher. Until then, F5 would not find the entry. */
+function untilListed(folder: vscode.WorkspaceFolder, name: string): Promise<void> {
+  return new Promise((resolve) => {
+    const done = () => {
+      clearTimeout(timer);
+      subscription.dispose();
+      resolve();
+    };
+    const check = () => {
+      const entries = vscode.workspace
+        .getConfiguration("launch", folder)
+        .get<{ name?: string }[]>("configurations");
+      if (entries?.some((entry) => entry.name === name)) done();
+    };
+    const timer = setTimeout(done, FILE_WATCHER_MS);
+    const subscription = vscode.workspace.onDidChangeConfiguration(check);
+    check();
+  });
 }
 
 /** The "Debug" CodeLens: runs one launch line, and writes nothing. */
 async function debugLaunch(server: LanguageServer, place: { path: string; line: number }): Promise<void> {
   const folder = requireFolder(vscode.Uri.file(place.path));
-  const [, generated] = (await askValues(server, { workspace: folder.uri.fsPath, ...place })) ?? [];
-  const configuration = generated?.configurations[0];
+  const answer = await askValues(server, { workspace: folder.uri.fsPath, ...place });
+  const configuration = answer?.generated.configurations[0];
   if (configuration) await vscode.debug.startDebugging(folder, configuration);
 }
 
@@ -81,10 +115,15 @@ function requireFolder(uri: vscode.Uri | undefined): vscode.WorkspaceFolder {
 /** The server writes the file on disk, which would clash with edits that are not saved. */
 async function saveLaunchJson(folder: vscode.WorkspaceFolder): Promise<void> {
   const { fsPath } = vscode.Uri.joinPath(folder.uri, ".vscode", "launch.json");
-  await vscode.workspace.textDocuments.find((document) => document.isDirty && document.fileName === fsPath)?.save();
+  await vscode.workspace.textDocuments
+    .find((document) => document.isDirty && document.fileName === fsPath)
+    ?.save();
 }
 
-async function pickScript(server: LanguageServer, folder: vscode.WorkspaceFolder): Promise<string | undefined> {
+async function pickScript(
+  server: LanguageServer,
+  folder: vscode.WorkspaceFolder,
+): Promise<string | undefined> {
   const current = vscode.window.activeTextEditor?.document.fileName;
   const items = server
     .execute<{ path: string; label: string }[]>("scripts", { workspace: folder.uri.fsPath })
@@ -94,13 +133,16 @@ async function pickScript(server: LanguageServer, folder: vscode.WorkspaceFolder
         .map(({ path, label }) => ({ path, label: withoutIcons(label) })),
       { path: undefined, label: "$(folder-opened) Another file…" },
     ]);
-  const picked = await vscode.window.showQuickPick(items, { title: TITLE, placeHolder: "The script that starts your job" });
+  const picked = await vscode.window.showQuickPick(items, {
+    title: TITLE,
+    placeHolder: "The script that starts your job",
+  });
   if (!picked || picked.path) return picked?.path;
   return (await vscode.window.showOpenDialog({ title: TITLE, defaultUri: folder.uri }))?.[0]?.fsPath;
 }
 
 /** One value can settle others, or bring a new question, so each is followed by a fresh answer. */
-async function askValues(server: LanguageServer, start: Request): Promise<[Request, Generated] | undefined> {
+async function askValues(server: LanguageServer, start: Request): Promise<Answer | undefined> {
   const values: Record<string, string> = {};
   const request = { ...start, values };
   for (;;) {
@@ -108,28 +150,39 @@ async function askValues(server: LanguageServer, start: Request): Promise<[Reque
     const input = generated.inputs.find(({ id }) => !Object.hasOwn(values, id));
     if (!input) {
       for (const note of generated.notes) log.info(note);
-      return [request, generated];
+      return { request, generated };
     }
     const prompt = withoutLinks(input.description);
-    const value = await vscode.window.showInputBox({ title: `Value of ${input.id}`, prompt, ignoreFocusOut: true });
+    const value = await vscode.window.showInputBox({
+      title: `Value of ${input.id}`,
+      prompt,
+      ignoreFocusOut: true,
+    });
     if (value === undefined) return undefined;
     values[input.id] = value;
   }
 }
 
-async function pickRanks(server: LanguageServer, request: Request, generated: Generated): Promise<Request | undefined> {
-  const own = generated.ranks;
+async function pickRanks(server: LanguageServer, asWritten: Answer): Promise<Answer | undefined> {
+  const own = asWritten.generated.ranks;
   const fewer = FEWER_RANKS.filter((ranks) => own === null || ranks < own);
-  if (!fewer.length) return request;
-  const item = (label: string, { warnings }: Generated, ranks?: number) => ({
-    label,
-    ranks,
-    detail: warnings.length ? `$(warning) ${withoutIcons(warnings.join(" "))}` : undefined,
-  });
-  const items = [item(own === null ? "As many ranks as the script starts" : `${own} ranks, as in the script`, generated)];
+  if (!fewer.length) return asWritten;
+  const items: (vscode.QuickPickItem & Answer)[] = [
+    {
+      ...asWritten,
+      label: own === null ? "As many ranks as the script starts" : `${own} ranks, as in the script`,
+    },
+  ];
   for (const ranks of fewer) {
-    items.push(item(count(ranks, "rank"), await server.execute<Generated>("generate", { ...request, ranks }), ranks));
+    const request = { ...asWritten.request, ranks };
+    const generated = await server.execute<Generated>("generate", request);
+    const warning = generated.warnings.join(" ");
+    items.push({
+      request,
+      generated,
+      label: count(ranks, "rank"),
+      detail: warning && `$(warning) ${withoutIcons(warning)}`,
+    });
   }
-  const picked = await vscode.window.showQuickPick(items, { title: TITLE, placeHolder: "Fewer ranks start sooner" });
-  return picked && { ...request, ranks: picked.ranks };
+  return vscode.window.showQuickPick(items, { title: TITLE, placeHolder: "Fewer ranks start sooner" });
 }

@@ -15,25 +15,32 @@ interface PythonApi {
   environments: {
     onDidChangeActiveEnvironmentPath: vscode.Event<unknown>;
     getActiveEnvironmentPath(resource?: vscode.Uri): { path: string };
-    resolveEnvironment(environment: { path: string }): Promise<{ executable: { uri?: vscode.Uri } } | undefined>;
+    resolveEnvironment(environment: {
+      path: string;
+    }): Promise<{ executable: { uri?: vscode.Uri } } | undefined>;
   };
 }
 
 const ENVIRONMENT_FOLDERS = [".venv", "venv", ".conda", "env"];
 const VERSION_TIMEOUT_MS = 60_000;
-const HOW_TO_CHOOSE = 'Set "python" in the debug configuration, or the dsdebug.python setting, to Python 3.10 or later.';
+const HOW_TO_CHOOSE =
+  'Set "python" in the debug configuration, or the dsdebug.python setting, to Python 3.10 or later.';
 
 const selectionChanged = new vscode.EventEmitter<void>();
 let selectionWatch: vscode.Disposable | undefined;
 
 export async function findInterpreter(folder: Folder, configured?: string): Promise<string> {
-  if (!vscode.workspace.isTrusted) throw new Error("dsdebug runs nothing in a workspace that you have not trusted.");
+  if (!vscode.workspace.isTrusted)
+    throw new Error("dsdebug runs nothing in a workspace that you have not trusted.");
   if (process.platform !== "linux") {
     throw new Error("dsdebug runs on Linux. Open the project over Remote-SSH, in WSL or in a dev container.");
   }
   const sources: [string, () => string | undefined | Promise<string | undefined>][] = [
     ["the debug configuration", () => configured],
-    ["the dsdebug.python setting", () => vscode.workspace.getConfiguration("dsdebug", folder).get<string>("python")],
+    [
+      "the dsdebug.python setting",
+      () => vscode.workspace.getConfiguration("dsdebug", folder).get<string>("python"),
+    ],
     ["the Python extension", () => fromPythonExtension(folder)],
     ["the workspace's environment", () => folder && fromWorkspace(folder.uri.fsPath)],
     ["PATH", () => onPath("python3") ?? onPath("python")],
@@ -63,7 +70,9 @@ async function fromPythonExtension(folder: Folder): Promise<string | undefined> 
     selectionWatch ??= api?.environments.onDidChangeActiveEnvironmentPath(() => {
       selectionChanged.fire();
     });
-    const active = await api?.environments.resolveEnvironment(api.environments.getActiveEnvironmentPath(folder?.uri));
+    const active = await api?.environments.resolveEnvironment(
+      api.environments.getActiveEnvironmentPath(folder?.uri),
+    );
     return active?.executable.uri?.fsPath;
   } catch (error) {
     log.warn(`The Python extension failed: ${messageOf(error)}`);
@@ -80,7 +89,7 @@ function fromWorkspace(folder: string): string | undefined {
 /** The folder and its parents within its git checkout. A parent that another account owns is not ours to run. */
 function projectFolders(folder: string): string[] {
   const folders = [folder];
-  for (let current = folder; !existsSync(path.join(current, ".git")); ) {
+  for (let current = folder; !existsSync(path.join(current, ".git"));) {
     const parent = path.dirname(current);
     const { uid, mode } = statSync(parent);
     if (parent === current || uid !== process.getuid?.() || mode & 0o002) return [folder];
@@ -100,18 +109,22 @@ function onPath(name: string): string | undefined {
 function located(python: string, folder: Folder): string {
   if (!python.includes("/")) return onPath(python) ?? python;
   const root = folder?.uri.fsPath ?? homedir();
-  return path.resolve(root, python.replace(/^~(?=\/)/, homedir).replace("${workspaceFolder}", () => root));
+  return path.resolve(
+    root,
+    python.replace(/^~(?=\/)/, homedir).replace("${workspaceFolder}", () => root),
+  );
 }
 
 /** An adapter that exits at start shows the user nothing, so the interpreter is tried first. */
 async function checked(python: string, source: string): Promise<string> {
-  const refuse = (problem: string) => new Error(`The interpreter ${python} (from ${source}) ${problem}. ${HOW_TO_CHOOSE}`);
-  const { stdout, stderr } = await promisify(execFile)(python, ["--version"], { timeout: VERSION_TIMEOUT_MS }).catch(
-    (error: unknown) => {
-      log.error(messageOf(error));
-      throw refuse((error as NodeJS.ErrnoException).code === "ENOENT" ? "does not exist" : "does not run");
-    },
-  );
+  const refuse = (problem: string) =>
+    new Error(`The interpreter ${python} (from ${source}) ${problem}. ${HOW_TO_CHOOSE}`);
+  const { stdout, stderr } = await promisify(execFile)(python, ["--version"], {
+    timeout: VERSION_TIMEOUT_MS,
+  }).catch((error: unknown) => {
+    log.error(messageOf(error));
+    throw refuse((error as NodeJS.ErrnoException).code === "ENOENT" ? "does not exist" : "does not run");
+  });
   const [, version, major, minor] = /^Python ((\d+)\.(\d+)\S*)/m.exec(stdout + stderr) ?? [];
   if (!version) throw refuse("is not Python");
   if (Number(major) * 100 + Number(minor) < 310) throw refuse(`is Python ${version}, which is too old`);

@@ -30,7 +30,10 @@ export function command(name: string, action: (...args: never[]) => unknown): vs
   return vscode.commands.registerCommand(name, (...args: never[]) => reportingErrors(() => action(...args)));
 }
 
-export function withProgress<T>(title: string, task: (signal: AbortSignal) => Promise<T>): Thenable<T | undefined> {
+export function withProgress<T>(
+  title: string,
+  task: (signal: AbortSignal) => Promise<T>,
+): Thenable<T | undefined> {
   const options = { title, location: vscode.ProgressLocation.Notification, cancellable: true };
   return vscode.window.withProgress(options, async (_progress, token) => {
     const cancellation = new AbortController();

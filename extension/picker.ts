@@ -20,10 +20,15 @@ const HOW_TO_START =
   "such as `dsdebug exec -- deepspeed train.py`, then attach at any time.";
 
 /** The keys that `given` lacks, or undefined if the user backs out. */
-export async function pickAttachment(cli: Cli, context: Context, given: Attachment): Promise<Attachment | undefined> {
+export async function pickAttachment(
+  cli: Cli,
+  context: Context,
+  given: Attachment,
+): Promise<Attachment | undefined> {
   const job = await pickJob(cli, context, given);
   if (!job) return undefined;
-  const takeOver = given.takeOver === true || (job.debugger !== null && (await confirmTakeOver(job.debugger)));
+  const takeOver =
+    given.takeOver === true || (job.debugger !== null && (await confirmTakeOver(job.debugger)));
   if (job.debugger !== null && !takeOver) return undefined;
 
   const live = job.ranks.filter((rank) => rank.state !== "exited");
@@ -38,7 +43,9 @@ export async function pickAttachment(cli: Cli, context: Context, given: Attachme
 export async function pickJob(cli: Cli, context: Context, where: Attachment = {}): Promise<Job | undefined> {
   const words = ["jobs", "--json", ...reachFlags(where)];
   const jobs = isRemote(where)
-    ? await withProgress("Looking for DeepSpeed jobs", (signal) => cli.json<Job[]>(words, { ...context, signal }))
+    ? await withProgress("Looking for DeepSpeed jobs", (signal) =>
+        cli.json<Job[]>(words, { ...context, signal }),
+      )
     : await cli.json<Job[]>(words, context);
   if (jobs?.length === 0) void vscode.window.showInformationMessage(HOW_TO_START);
   if (!jobs || jobs.length < 2) return jobs?.[0];
@@ -59,7 +66,10 @@ export async function pickJob(cli: Cli, context: Context, where: Attachment = {}
 }
 
 function reachFlags({ hosts, via }: Attachment): string[] {
-  return [...(hosts?.length ? [`--hosts=${hosts.join(",")}`] : []), ...(via?.length ? [`--via=${JSON.stringify(via)}`] : [])];
+  return [
+    ...(hosts?.length ? [`--hosts=${hosts.join(",")}`] : []),
+    ...(via?.length ? [`--via=${JSON.stringify(via)}`] : []),
+  ];
 }
 
 function isRemote(where: Attachment): boolean {
@@ -69,7 +79,9 @@ function isRemote(where: Attachment): boolean {
 async function confirmTakeOver(holder: string): Promise<boolean> {
   const message = withoutLinks(`Another debugger holds this job: ${holder}.`);
   const detail = "Taking over ends its session. The job goes on.";
-  return (await vscode.window.showWarningMessage(message, { modal: true, detail }, "Take Over")) !== undefined;
+  return (
+    (await vscode.window.showWarningMessage(message, { modal: true, detail }, "Take Over")) !== undefined
+  );
 }
 
 async function pickRanks(job: Job, ranks: JobRank[]): Promise<number[] | undefined> {
@@ -78,7 +90,9 @@ async function pickRanks(job: Job, ranks: JobRank[]): Promise<number[] | undefin
     picked: true,
     label: `rank ${rank.rank}`,
     description: withoutIcons(details(rank.state, rank.location)),
-    detail: withoutIcons(details(rank.host, `pid ${rank.pid}`, rank.device, rank.listen !== null && `port ${rank.listen}`)),
+    detail: withoutIcons(
+      details(rank.host, `pid ${rank.pid}`, rank.device, rank.listen !== null && `port ${rank.listen}`),
+    ),
   }));
   const picked = await vscode.window.showQuickPick(items, {
     title: `Attach to ${job.command}`,

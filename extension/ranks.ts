@@ -54,7 +54,10 @@ async function groups(): Promise<GroupNode[]> {
   try {
     const list = await listRanks(session);
     const nodes = new Map(list.ranks.map((rank) => [rank.rank, { session, rank }]));
-    return list.groups.map(({ label, ranks }) => ({ label, members: ranks.flatMap((rank) => nodes.get(rank) ?? []) }));
+    return list.groups.map(({ label, ranks }) => ({
+      label,
+      members: ranks.flatMap((rank) => nodes.get(rank) ?? []),
+    }));
   } catch (error) {
     // The session can end between its last event and this request.
     log.debug(`No ranks to show: ${messageOf(error)}`);
@@ -64,7 +67,11 @@ async function groups(): Promise<GroupNode[]> {
 
 function groupItem({ label, members }: GroupNode): vscode.TreeItem {
   const { Collapsed, Expanded } = vscode.TreeItemCollapsibleState;
-  return { label, tooltip: label, collapsibleState: members.length > MAX_UNFOLDED_RANKS ? Collapsed : Expanded };
+  return {
+    label,
+    tooltip: label,
+    collapsibleState: members.length > MAX_UNFOLDED_RANKS ? Collapsed : Expanded,
+  };
 }
 
 function rankItem(node: RankNode): vscode.TreeItem {

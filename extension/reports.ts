@@ -45,20 +45,32 @@ export class Reports implements vscode.Disposable {
     this.open.set(query, report);
     const uri = vscode.Uri.from({ scheme: SCHEME, path: report.title, query });
     // The language, named like the scheme, only serves to turn on word wrap.
-    const document = await vscode.languages.setTextDocumentLanguage(await vscode.workspace.openTextDocument(uri), SCHEME);
+    const document = await vscode.languages.setTextDocumentLanguage(
+      await vscode.workspace.openTextDocument(uri),
+      SCHEME,
+    );
     await vscode.window.showTextDocument(document, { preview: false });
   }
 
   /** Says what the root cause is, and offers the rest. */
   announce({ severity, summary }: Finding, report: Report): void {
-    const notify = { error: "showErrorMessage", warning: "showWarningMessage", info: "showInformationMessage" } as const;
-    void vscode.window[notify[severity]](withoutLinks(`dsdebug: ${summary}`), "Show report").then(async (choice) => {
-      if (choice) await this.show(report);
-    });
+    const notify = {
+      error: "showErrorMessage",
+      warning: "showWarningMessage",
+      info: "showInformationMessage",
+    } as const;
+    void vscode.window[notify[severity]](withoutLinks(`dsdebug: ${summary}`), "Show report").then(
+      async (choice) => {
+        if (choice) await this.show(report);
+      },
+    );
   }
 }
 
-async function links(document: vscode.TextDocument, folder: string | undefined): Promise<vscode.DocumentLink[]> {
+async function links(
+  document: vscode.TextDocument,
+  folder: string | undefined,
+): Promise<vscode.DocumentLink[]> {
   const locations = locationsIn(document.getText());
   const names = [...new Set(locations.map((location) => location.path))].slice(0, MAX_LINKED_FILES);
   const files = new Map<string, vscode.Uri | undefined>();

@@ -10,7 +10,10 @@ import { log, messageOf } from "./messages";
 import { folderOf } from "./workspace";
 
 export class JobStatus implements vscode.Disposable {
-  private readonly item = vscode.window.createStatusBarItem("dsdebug.waiting", vscode.StatusBarAlignment.Left);
+  private readonly item = vscode.window.createStatusBarItem(
+    "dsdebug.waiting",
+    vscode.StatusBarAlignment.Left,
+  );
   private readonly subscription = onInterpreterChange(() => void this.watch());
   private watcher: ChildProcess | undefined;
 
@@ -33,7 +36,9 @@ export class JobStatus implements vscode.Disposable {
       log.warn(`Watching for jobs: ${messageOf(error)}`);
     };
     try {
-      const { command, args, options } = await this.cli.invocation(["jobs", "--watch"], { folder: folderOf() });
+      const { command, args, options } = await this.cli.invocation(["jobs", "--watch"], {
+        folder: folderOf(),
+      });
       this.watcher?.stdin?.end();
       const watcher = (this.watcher = spawn(command, args, options));
       watcher.on("error", complain).on("close", () => {

@@ -24,7 +24,10 @@ done
 wait
 `;
 
-test("the picker attaches to some ranks of a job from the terminal, and to one that failed", async ({ editor, page }) => {
+test("the picker attaches to some ranks of a job from the terminal, and to one that failed", async ({
+  editor,
+  page,
+}) => {
   await editor.open(editor.project({ "train.py": TRAIN, "run.sh": RUN }));
   await editor.command("Attach to DeepSpeed rank");
   await expect(editor.notification("No live job")).toContainText("dsdebug exec");

@@ -20,7 +20,10 @@ export class Editor {
     const folder = path.join(mkdtempSync(path.join(this.server.home, "p")), "my project");
     for (const [name, content] of Object.entries(files)) {
       mkdirSync(path.dirname(path.join(folder, name)), { recursive: true });
-      writeFileSync(path.join(folder, name), typeof content === "string" ? content : JSON.stringify(content, null, 2));
+      writeFileSync(
+        path.join(folder, name),
+        typeof content === "string" ? content : JSON.stringify(content, null, 2),
+      );
     }
     return folder;
   }
@@ -38,7 +41,11 @@ export class Editor {
 
   async trust(): Promise<void> {
     await this.statusBar.getByText("Restricted Mode").click();
-    await this.page.locator(".workspace-trust-editor").getByRole("button", { name: /^Trust(?! Parent)/ }).first().click();
+    await this.page
+      .locator(".workspace-trust-editor")
+      .getByRole("button", { name: /^Trust(?! Parent)/ })
+      .first()
+      .click();
     await expect(this.statusBar).not.toContainText("Restricted Mode");
     await this.page.locator(".workspace-trust-editor").press("Escape");
   }
@@ -88,7 +95,9 @@ export class Editor {
   }
 
   variable(name: string): Locator {
-    return this.variables.locator(".expression", { has: this.page.locator(".name", { hasText: new RegExp(`^${name}\\b`) }) });
+    return this.variables.locator(".expression", {
+      has: this.page.locator(".name", { hasText: new RegExp(`^${name}\\b`) }),
+    });
   }
 
   /** Quick Open does not notice commands and files that arrive while it is open, so it is tried again. */
@@ -144,7 +153,9 @@ export class Editor {
     await this.openFile(name, this.lineOf(name, marker));
     await expect(async () => {
       await this.page.keyboard.press("F9");
-      await expect(this.page.locator(".glyph-margin-widgets [class*=codicon-debug-breakpoint]")).toBeVisible(RETRY);
+      await expect(this.page.locator(".glyph-margin-widgets [class*=codicon-debug-breakpoint]")).toBeVisible(
+        RETRY,
+      );
     }).toPass();
   }
 
@@ -171,7 +182,10 @@ export class Editor {
   }
 
   async screenshot(name: string): Promise<void> {
-    await this.page.screenshot({ path: path.join(ROOT, "test-results/vscode", `${name}.png`) });
+    await this.page.screenshot({
+      path: path.join(ROOT, "test-results/vscode", `${name}.png`),
+      animations: "disabled",
+    });
   }
 }
 

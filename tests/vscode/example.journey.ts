@@ -26,7 +26,10 @@ async function stockFinalLosses(): Promise<string[]> {
   return stdout.match(/rank \d final loss [\d.]+/g) ?? [];
 }
 
-test("F5 stops two ZeRO-3 ranks, and Continue ends with the stock launcher's loss", async ({ editor, page }) => {
+test("F5 stops two ZeRO-3 ranks, and Continue ends with the stock launcher's loss", async ({
+  editor,
+  page,
+}) => {
   const stock = stockFinalLosses();
   await editor.open(EXAMPLES);
   await editor.setBreakpoint("train.py", "@backward");

@@ -16,7 +16,10 @@ const LOG = `Traceback (most recent call last):
 torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.
 `;
 
-test("F5 runs the open file with no launch.json, and its failure is reported as text", async ({ editor, page }) => {
+test("F5 runs the open file with no launch.json, and its failure is reported as text", async ({
+  editor,
+  page,
+}) => {
   await editor.open(editor.project({ "train.py": TRAIN }));
   await editor.setBreakpoint("train.py", "@start");
   await page.keyboard.press("F5");
@@ -41,7 +44,10 @@ test("a saved log is explained, and the doctor checks the interpreter", async ({
   await editor.open(editor.project({ "train.py": TRAIN, "job.log": LOG }));
   await editor.openFile("job.log");
   await editor.command("Explain this log");
-  await editor.notification(/GPU memory/).getByRole("button", { name: "Show report" }).click();
+  await editor
+    .notification(/GPU memory/)
+    .getByRole("button", { name: "Show report" })
+    .click();
   await expect(editor.text).toContainText("gpu-oom");
   await editor.screenshot("explain");
 

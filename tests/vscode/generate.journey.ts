@@ -32,11 +32,14 @@ test("a shell script becomes a config that F5 takes to a breakpoint", async ({ e
   await editor.command("Generate DeepSpeed debug config");
   await editor.pick("finetune.sh");
   await editor.answer("CORPUS", "my $(corpus)");
-  await expect(editor.picker.locator(".monaco-list-row", { hasText: /^2 ranks/ })).toContainText("train_batch_size");
+  await expect(editor.picker.locator(".monaco-list-row", { hasText: /^2 ranks/ })).toContainText(
+    "train_batch_size",
+  );
   await editor.screenshot("fewer-ranks");
   await editor.pick(/^2 ranks/);
   await expect(page.locator(".tab.active")).toContainText("launch.json");
   await expect(editor.text).toContainText("launcherArgs");
+  await expect(editor.notification("is in launch.json")).toContainText("train_batch_size 32");
   await editor.screenshot("generated");
 
   await page.keyboard.press("F5");
@@ -50,9 +53,14 @@ test("a shell script becomes a config that F5 takes to a breakpoint", async ({ e
   await editor.screenshot("config-check");
 });
 
-test("the CodeLens and the Run and Debug list start a script with no launch.json", async ({ editor, page }) => {
+test("the CodeLens and the Run and Debug list start a script with no launch.json", async ({
+  editor,
+  page,
+}) => {
   const quick = "deepspeed --num_gpus 2 train.py --data news\n";
-  await editor.open(editor.project({ "train.py": TRAIN, "finetune.sh": SCRIPT.replace("8", "2"), "quick.sh": quick }));
+  await editor.open(
+    editor.project({ "train.py": TRAIN, "finetune.sh": SCRIPT.replace("8", "2"), "quick.sh": quick }),
+  );
   await editor.openFile("finetune.sh");
   await page.locator(".codelens-decoration a", { hasText: "Debug" }).first().click();
   await editor.answer("CORPUS", "books");

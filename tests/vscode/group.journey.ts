@@ -21,11 +21,20 @@ main()
 `;
 
 test("ranks step as a group or alone, wait in a collective, and compare values", async ({ editor, page }) => {
-  const launch = { type: "deepspeed", request: "launch", name: "train", program: "train.py", python: FULL_PYTHON };
+  const launch = {
+    type: "deepspeed",
+    request: "launch",
+    name: "train",
+    program: "train.py",
+    python: FULL_PYTHON,
+  };
   const configurations = [{ ...launch, launcherArgs: ["--num_gpus", "2"] }];
   await editor.open(editor.project({ "train.py": TRAIN, ".vscode/launch.json": { configurations } }));
   const groupAt = (marker: string) =>
-    editor.ranksView.getByRole("treeitem", { name: `train.py:${editor.lineOf("train.py", marker)}`, expanded: true });
+    editor.ranksView.getByRole("treeitem", {
+      name: `train.py:${editor.lineOf("train.py", marker)}`,
+      expanded: true,
+    });
   await editor.setBreakpoint("train.py", "@first");
   await page.keyboard.press("F5");
   await editor.expectStopped(0, 1);

@@ -3,7 +3,10 @@ import { chmodSync, existsSync } from "node:fs";
 import * as path from "node:path";
 import { test } from "./editor";
 
-test("an untrusted workspace runs nothing, and an interpreter that is too old is named", async ({ editor, page }) => {
+test("an untrusted workspace runs nothing, and an interpreter that is too old is named", async ({
+  editor,
+  page,
+}) => {
   const folder = editor.project({
     ".venv/bin/python": '#!/bin/sh\ntouch "$0.ran"\necho Python 3.8.18\n',
     "ds_config.json": { train_batch_size: 8, zero_optimization: { stage: 2 } },
@@ -22,7 +25,9 @@ test("an untrusted workspace runs nothing, and an interpreter that is too old is
   await editor.trust();
   await editor.openFile("train.py");
   await page.keyboard.press("F5");
-  const message = editor.notification(`${python} (from the workspace's environment) is Python 3.8.18, which is too old`);
+  const message = editor.notification(
+    `${python} (from the workspace's environment) is Python 3.8.18, which is too old`,
+  );
   await expect(message.getByRole("button", { name: "Show logs" })).toBeVisible();
   await editor.screenshot("old-interpreter");
   expect(existsSync(`${python}.ran`)).toBe(true);

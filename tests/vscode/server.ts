@@ -64,10 +64,19 @@ export class Server {
       EXTENSIONS_GALLERY: "{}",
       PYTHONDONTWRITEBYTECODE: undefined,
     };
-    const words = [ENTRY, `--config=${home}/config.yaml`, `--user-data-dir=${home}/data`, `--extensions-dir=${home}/extensions`];
+    const words = [
+      ENTRY,
+      `--config=${home}/config.yaml`,
+      `--user-data-dir=${home}/data`,
+      `--extensions-dir=${home}/extensions`,
+    ];
     execFileSync(NODE, [...words, "--install-extension", path.join(ROOT, "dist/dsdebug.vsix")], { env });
     const quiet = ["--disable-telemetry", "--disable-update-check", "--ignore-last-opened"];
-    const child = spawn(NODE, [...words, ...quiet], { env, detached: true, stdio: ["ignore", "pipe", "inherit"] });
+    const child = spawn(NODE, [...words, ...quiet], {
+      env,
+      detached: true,
+      stdio: ["ignore", "pipe", "inherit"],
+    });
     for await (const line of createInterface(child.stdout)) {
       const url = /HTTP server listening on (\S+)/.exec(line)?.[1];
       if (!url) continue;
