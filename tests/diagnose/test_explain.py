@@ -229,6 +229,11 @@ WORDINGS = [
     ),
     ("gpu-oom", f"[worker-1] It ends with `{OOM}2.00 GiB`, every time.", "GPU memory"),
     ("gpu-oom", (traceback(NEW_OOM) + exited(1)).replace("\n", " "), "at train.py:12 in main"),
+    (
+        "exit-status",
+        traceback("RuntimeError: Step 1 exited with non-zero status 1\n\nLog output: /a/b.log"),
+        "is in /a/b.log",
+    ),
     ("exit-status", exited(1), "wrapper"),
     ("exit-status", exited(-4), "another CPU"),
     (

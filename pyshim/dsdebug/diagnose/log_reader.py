@@ -277,6 +277,10 @@ class LogReader:
     def _kernel_killed(self, line: Line, match: re.Match[str]) -> None:
         self._run.add_oom_proof(line.number, match[0], int(match[1]) if match[1] else None)
 
+    @_on("Log output: ", r"Log output: (\S+)")
+    def _wrapper_named_a_log(self, line: Line, match: re.Match[str]) -> None:
+        self._run.inner_log = match[1]
+
     @_on("ninja: ", r"ninja: build stopped: subcommand failed")
     def _build_stopped(self, line: Line, match: re.Match[str]) -> None:
         self._failure_begins(line.number)

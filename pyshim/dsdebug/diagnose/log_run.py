@@ -106,6 +106,8 @@ class Run:
     build_output: str = ""
     failed_build_line: int = 0
     left_out: int = 0
+    # Where a wrapper says that it sent the ranks' output.
+    inner_log: str = ""
 
     @property
     def succeeded(self) -> bool:
@@ -298,4 +300,6 @@ class Run:
                 effects.append(
                     f"As a result, on {name_ranks(victims) if victims else 'other ranks'}: {words}"
                 )
+        if self.inner_log:
+            effects.append(f"The ranks' own output is in {quote(self.inner_log)}: explain that file too.")
         return effects
