@@ -252,6 +252,12 @@ WORDINGS = [
         "  what():  op.preamble.length <= op.nbytes. 8 vs 4\n" + exited(-6),
         "save_checkpoint",
     ),
+    ("collective-mismatch", "RuntimeError: disagreement between rank0 and rank1: rank0: [1]", "ZeRO-3"),
+    (
+        "collective-mismatch",
+        "RuntimeError: Detected a disagreement on list length between rank0 and rank1",
+        "ZeRO-3",
+    ),
     ("collective-stuck", started(2) + watchdog(0) + watchdog(1) + exited(-6), "NCCL_P2P_DISABLE=1"),
     (
         "rendezvous-incomplete",

@@ -269,7 +269,8 @@ _ROWS = (
             "give every rank the same number of batches, and under ZeRO-3 run the same modules on each.",
         ),
         (
-            Sign(r"Detected mismatch between collectives on ranks|disagreement between rank\d+ and rank\d+"),
+            Sign(r"Detected mismatch between collectives on ranks"),
+            Sign(r"disagreement (?:on list \w+ )?between rank\d+ and rank\d+"),
             Sign(r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match expected size"),
         ),
         reported_by_victim=True,
