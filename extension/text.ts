@@ -30,13 +30,18 @@ export interface Location {
   end: number;
 }
 
-const LOCATION = /File "([^"\n]{1,4096})", line (\d+)|(?<![^\s("'`])([^\s:("'`]{1,4096}\.\w{1,8}):(\d+)/g;
+const LOCATION_FORMS = [
+  /File "([^"\n]{1,1024})", line (\d+)/g,
+  // A full path may hold spaces, but not the start of another path.
+  /(?<![^\s("'`])(\/(?:(?! \/)[^\n:"]){1,1024}\.\w{1,8}):(\d+)/g,
+  /(?<![^\s("'`])(?!\/)([^\s:("'`]{1,1024}\.\w{1,8}):(\d+)/g,
+];
 
-/** Each `train.py:12` and `File "train.py", line 12` in a report. */
+/** What may be a `train.py:12` or a `File "train.py", line 12`. Only the disk can tell, so readings overlap. */
 export function locationsIn(text: string): Location[] {
-  return [...text.matchAll(LOCATION)].map((match) => ({
-    path: match[1] ?? match[3] ?? "",
-    line: Number(match[2] ?? match[4]),
+  return LOCATION_FORMS.flatMap((form) => [...text.matchAll(form)]).map((match) => ({
+    path: match[1] ?? "",
+    line: Number(match[2]),
     start: match.index,
     end: match.index + match[0].length,
   }));

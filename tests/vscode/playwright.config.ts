@@ -1,7 +1,7 @@
 import { defineConfig } from "@playwright/test";
 
 export default defineConfig({
-  testMatch: "*.journey.ts",
+  testMatch: ["*.journey.ts", "*.test.ts"],
   outputDir: "../../test-results/vscode-failures",
   reporter: "list",
   workers: 1,
