@@ -2,7 +2,7 @@ import pytest
 
 from dsdebug.configs.discover import launch_scripts
 from dsdebug.configs.generate import with_ranks
-from dsdebug.configs.launchers import rank_count
+from dsdebug.configs.rank_counts import rank_count
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,6 @@ from dsdebug.configs.launchers import rank_count
         ("deepspeed --num_gpu=8 --master_port 1 t.py", "--num_gpu=2 --master_port 1"),
         ("deepspeed --num_gpus $N t.py", "--num_gpus 2"),
         ("deepspeed -i localhost:4,5,6 t.py", "-i localhost:4,5"),
-        ("CUDA_VISIBLE_DEVICES=5,6,7 deepspeed t.py", "--include localhost:5,6"),
         ("torchrun --nproc-per-node=8 t.py -n 8", "torchrun --nproc-per-node=2 t.py -n 8"),
         ("accelerate launch t.py", "accelerate launch --num_processes 2 t.py"),
         ("srun -n8 python t.py", "srun -n2 python t.py"),
@@ -27,6 +26,11 @@ def test_fewer_ranks_stay_on_the_chosen_devices(generated, command, fewer):
     assert (changed and " ".join(changed.get("command") or changed["launcherArgs"])) == fewer
     assert changed is None or rank_count(changed) == 2
     assert with_ranks(whole.body, 2) is None
+
+
+def test_fewer_ranks_keep_to_the_visible_devices(generated):
+    body = generated("CUDA_VISIBLE_DEVICES=5,6,7 deepspeed t.py").configs[0].body
+    assert with_ranks(body, 2) == {**body, "env": {"CUDA_VISIBLE_DEVICES": "5,6"}}
 
 
 def test_discovery_finds_launch_scripts_and_skips_environments(tmp_path):

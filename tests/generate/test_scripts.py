@@ -68,6 +68,7 @@ def test_a_module_launch(generated):
         ("deepspeed --autotuning run t.py", None),
         ("deepspeed --num_gpsu 2 t.py", None),
         ("python t.py --deepspeed z.json", None),
+        ("with-proxy torchrun t.py", None),
     ],
 )
 def test_other_launches_keep_their_command(generated, command, ranks):
@@ -184,6 +185,44 @@ def test_launches_chosen_by_a_missing_argument_are_all_offered(generated):
     assert whole(result)["command"][2:] == ["${input:ARG1}"]
 
 
+def test_a_value_that_is_asked_for_is_not_also_tested_as_empty(generated):
+    text = 'if [ "$SIZE" = 7b ]; then L=32; else L=40; fi\ndeepspeed t.py $SIZE $L'
+    assert args(generated(text)) == ["${input:SIZE}", "${input:L}"]
+    assert args(generated(text, SIZE="7b")) == ["7b", "32"]
+
+
+def test_an_environment_hook_is_work_and_not_a_launch(generated):
+    result = generated('eval "$(conda shell.bash hook)"\n[ -z "$1" ] && exit 1\ndeepspeed t.py $1')
+    assert (result.configs[0].line, args(result)) == (None, ["${input:ARG1}"])
+
+
+def test_the_whole_script_is_asked_for_what_only_its_config_file_needs(generated):
+    result = generated("cat > z.json <<E\n$STAGE\nE\ndeepspeed t.py")
+    assert whole(result)["env"] == {"STAGE": "${input:STAGE}"}
+
+
+def test_probing_other_hosts_leaves_the_arguments_known(generated):
+    text = """
+    nodes=$(( $(ds_ssh hostname | wc -l) - 2 )); step=0
+    for (( n = 0; n < nodes; n++ )); do
+        if $(ssh w-$n test -f last); then seen=$(ssh w-$n cat last); step=$(( seen > step ? seen : step )); fi
+    done
+    if [[ $step -gt 0 ]]; then ds_ssh "echo $step > last"; fi
+    sed s/A/1/ template \\
+        | sed s/B/2/ | sed s/C/3/ \\
+        > z.json
+    if true; then deepspeed t.py --deepspeed_config z.json; fi
+    """
+    result = generated(text)
+    assert (args(result), asked(result)) == (["--deepspeed_config", "z.json"], [])
+    assert "writes z.json" in result.notes[0]
+
+
+def test_a_secret_inside_a_longer_argument_is_cut_out_of_it(generated):
+    (body,) = launches(generated('srun bash -c "torchrun t.py --hub_token hunter2 --lr 1"'))
+    assert body["command"][-1] == "torchrun t.py --hub_token ${env:HUB_TOKEN} --lr 1"
+
+
 def test_secrets_are_never_written(generated):
     result = generated(
         "export WANDB_API_KEY=hunter1\nHF_TOKEN=hunter2\nexport https_proxy=http://me:hunter3@proxy:80\n"
@@ -271,10 +310,10 @@ def test_a_pipe_named_as_a_file_is_not_opened(generated, tmp_path):
 
 
 FRAGMENTS = [
-    *[";", "\n", "(", ")", "{", "}", "`", "'", '"', "\\", "|", "&", "<", ">", "#", "=", "*", "~", "/", ":", "[", "]", ",", "1", "a", "-", "$", "%"], " ", "$(", "${", "$((", "))", "[[ ",
-    " ]]", "<<E\n", "\nE\n", "if ", "; then ", "; fi", "for a in ", "; do ", "; done", "case a in ", ";;", "esac",
-    "while ", "f() ", "a=", "$a", "$1", "$@", "eval ", "local ", "read ", "printf ", "cd ", "set ", "shift ",
-    "unset ", "export ", "break", "return", "getopts ", "bash ", "env ", "deepspeed t.py ", "deepspeed ", "seq ",
+    *";\n(){}`'\"\\|&<>#=*~/:[],1a-$%! ", "$(", "${", "$((", "))", "[[ ", " ]]", "<<E\n", "\nE\n", "if ",
+    "; then ", "; fi", "for a in ", "; do ", "; done", "case a in ", ";;", "esac", "while ", "f() ", "a=",
+    "$a", "$1", "$@", "eval ", "local ", "read ", "printf ", "cd ", "set ", "shift ", "unset ", "export ",
+    "break", "return", "getopts ", "bash ", "env ", "deepspeed t.py ", "deepspeed ", "seq ",
 ]  # fmt: skip
 
 

@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     generated = generate(path, _read(path), Path.cwd(), dict(options.set), argv[split + 1 :])
     notes = list(generated.notes)
     notes += [
-        f"Asks at launch for {wanted.description}. To fix it now: --set {wanted.name}=VALUE"
+        f"Asks at launch for {wanted.description}. Or give it now: --set {wanted.name}=VALUE"
         for wanted in generated.inputs
         if wanted.declaration is None
     ]

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from dsdebug.diagnose.secrets import looks_secret, redact_text
+from dsdebug.configs.shell.unknowns import MARK
+from dsdebug.diagnose.secrets import HIDDEN, looks_secret, redact_text
 
 _NO_SECRET = re.compile(r"(?i)|true|false|none|null|yes|no|[01]|--.*|<\|.*\|>|\S*\.(?:json|pem|txt|ya?ml)")
 _REFERENCE = re.compile(r"\$\{(?:env|input|command|config):[^}]*\}")
@@ -20,7 +21,7 @@ def is_secret(name: str, value: str) -> bool:
 
 def holds_secret(text: str) -> bool:
     """Whether a value gives itself away: a login in a URL, a known kind of token, `"password": "..."`."""
-    text = _REFERENCE.sub(" ", re.sub("[\U00100000-\U0010fffd]", "${env:}", text))
+    text = _REFERENCE.sub(HIDDEN, MARK.sub(HIDDEN, text))
     return len(text) > 8 and redact_text(text) != text
 
 
@@ -37,11 +38,21 @@ def hide_arguments(words: Sequence[str], reference: Reference, is_hidden: Callab
         name, value = "", word
         if match := re.fullmatch(r"([\w.+-]+)=(.*)", word, re.DOTALL):
             name, value = (match[1], match[2]) if not is_secret(flag, word) else ("", word)
-        if not is_hidden(value) and (is_secret(name or flag, value) or holds_secret(value)):
+        if not is_hidden(value):
             variable = variable_for(name or flag) or f"SECRET_{position + 1}"
-            word = word.removesuffix(value) + reference(variable)
+            if is_secret(name or flag, value) or (holds_secret(value) and " " not in value):
+                word = word.removesuffix(value) + reference(variable)
+            elif holds_secret(value):
+                word = word.removesuffix(value) + _hidden_within(value, reference)
         hidden.append(word)
     return hidden
+
+
+def _hidden_within(text: str, reference: Reference) -> str:
+    """For a longer text, such as the command after `bash -c`: each secret is named by the word before it."""
+    *pieces, last = redact_text(text).split(HIDDEN)
+    names = [variable_for("".join(re.findall(r"[\w-]+", piece[-100:])[-1:])) or "SECRET" for piece in pieces]
+    return "".join(piece + reference(name) for piece, name in zip(pieces, names, strict=True)) + last
 
 
 def is_reference(value: str) -> bool:

@@ -7,8 +7,8 @@ from itertools import count
 from pathlib import Path
 
 from dsdebug.configs import credentials
-from dsdebug.configs.launchers import rank_count
 from dsdebug.configs.model import Body, DebugConfig, Input
+from dsdebug.configs.rank_counts import rank_count
 from dsdebug.configs.shell.unknowns import MARK, Unknown, Unknowns, is_known
 from dsdebug.diagnose.secrets import looks_secret, redact_text
 from dsdebug.errors import UserError

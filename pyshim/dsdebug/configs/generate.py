@@ -9,8 +9,8 @@ from types import MappingProxyType
 from dsdebug.configs.from_python import from_python
 from dsdebug.configs.from_shell import from_shell
 from dsdebug.configs.launch_json import from_launch_json
-from dsdebug.configs.launchers import with_ranks
 from dsdebug.configs.model import DebugConfig, Generated, Input
+from dsdebug.configs.rank_counts import with_ranks
 from dsdebug.configs.shell.limits import check_text
 from dsdebug.errors import UserError
 

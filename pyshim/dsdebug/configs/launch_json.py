@@ -8,9 +8,10 @@ from typing import Any
 
 from dsdebug.configs import credentials, jsonc
 from dsdebug.configs.json_edits import Edit, Editor, apply, dump
-from dsdebug.configs.launchers import named_ds_config, rank_count
+from dsdebug.configs.launchers import named_ds_config
 from dsdebug.configs.migration import Conversion, convert, entries_of, without_secrets
 from dsdebug.configs.model import Body, DebugConfig, Generated, Input
+from dsdebug.configs.rank_counts import rank_count
 from dsdebug.errors import UserError
 
 MAX_SIZE = 5_000_000

@@ -8,7 +8,7 @@ from dsdebug.configs.shell.state import Call, Write
 from dsdebug.configs.shell.unknowns import is_known
 
 # These only look, wait or tidy up.
-_HARMLESS = frozenset({
+HARMLESS = frozenset({
     "awk", "basename", "bc", "cat", "chmod", "clear", "cmp", "command", "cut", "date", "df", "diff",
     "dirname", "ds_report", "du", "egrep", "env", "exec", "expr", "find", "free", "grep", "hash", "head",
     "hostname", "id", "ifconfig", "ip", "killall", "logger", "ls", "lscpu", "lsof", "mkdir", "nc", "nproc",
@@ -17,25 +17,26 @@ _HARMLESS = frozenset({
     "tput", "tr", "type", "uname", "uniq", "uptime", "wc", "which", "whoami", "xargs",
 })  # fmt: skip
 _COPIERS = frozenset({"cp", "install", "ln", "mv", "rsync", "sed"})
-_CONFIG_ENDINGS = (".json", ".yaml", ".yml", ".conf", ".toml", ".py", "hostfile", ".deepspeed_env")
+CONFIG_ENDINGS = (".json", ".yaml", ".yml", ".conf", ".toml", ".py", "hostfile", ".deepspeed_env")
 
 
 def needed_work(earlier: Sequence[Call | Write], launch: Call) -> str | None:
     """The first such piece of work, in words. Written files come first: they are the surest sign."""
-    values = [*launch.argv, *(v.value for v in launch.variables.values() if isinstance(v.value, str))]
     named = {
-        os.path.normpath(os.path.join(launch.cwd, text)) for word in values for text in word.split("=", 1)
+        os.path.normpath(os.path.join(launch.cwd, text))
+        for word in launch.texts()
+        for text in word.split("=", 1)
     }
 
     def is_needed(path: str) -> bool:
-        return os.path.normpath(path) in named or path.endswith(_CONFIG_ENDINGS)
+        return os.path.normpath(path) in named or path.endswith(CONFIG_ENDINGS)
 
     for event in earlier:
-        if isinstance(event, Write) and is_needed(event.path):
+        if isinstance(event, Write) and is_needed(event.path) and not _is_log(event, launch):
             name = os.path.basename(event.path)
             return f"writes {name if is_known(name) else 'a file'}{_where(event)}"
     for event in earlier:
-        if not isinstance(event, Call) or (name := os.path.basename(event.argv[0])) in _HARMLESS:
+        if not isinstance(event, Call) or (name := os.path.basename(event.argv[0])) in HARMLESS:
             continue
         if name in _COPIERS:
             is_edit = name != "sed" or any(word.startswith(("-i", "--in-place")) for word in event.argv)
@@ -44,6 +45,11 @@ def needed_work(earlier: Sequence[Call | Write], launch: Call) -> str | None:
         elif _is_work(name, event):
             return f"runs `{name if is_known(name) else 'a command'}`{_where(event)}"
     return None
+
+
+def _is_log(write: Write, launch: Call) -> bool:
+    """The launch's own redirect is opened before it starts."""
+    return write.line == launch.line and not write.path.endswith(CONFIG_ENDINGS)
 
 
 def _is_work(name: str, call: Call) -> bool:

@@ -287,4 +287,7 @@ class Commands:
         state = context.state
         context.budget.spend(len(state.variables) // 50)
         variables = {name: v for name, v in state.variables.items() if v.exported or v.from_caller}
-        context.events.append(Call(tuple(argv), variables, state.cwd, context.line, self._captures > 0))
+        is_choice = any(unknown.choice for unknown in context.unknowns.within(argv[:1]))
+        context.events.append(
+            Call(tuple(argv), variables, state.cwd, context.line, self._captures > 0, is_choice)
+        )

@@ -66,13 +66,13 @@ class Script:
                 break
             setting = following
         if isinstance(stop, ShellSyntaxError):
-            if not self._has_launch(context):
+            if not self._launches(context):
                 raise stop
             context.notes.append(f"Bash would stop after the launch: {stop}.")
         return context
 
-    def _has_launch(self, context: Context) -> bool:
-        return any(isinstance(event, Call) and self._is_launch(event) for event in context.events)
+    def _launches(self, context: Context) -> list[Call]:
+        return [event for event in context.events if isinstance(event, Call) and self._is_launch(event)]
 
     def _next_setting(self, context: Context, stop: Exception | None) -> Setting:
         setting = context.setting
@@ -81,8 +81,10 @@ class Script:
         }
         if not named.items() <= setting.arguments.items():
             return replace(setting, arguments={**setting.arguments, **named})
-        if self._has_launch(context):
-            return setting
+        if launches := self._launches(context):
+            # A value that will be asked for is not empty, so the tests that took it as empty were wrong.
+            asked = context.unknowns.roots(word for call in launches for word in (*call.argv, call.cwd))
+            return replace(setting, required=setting.required | set(asked).intersection(context.assumed))
         for suspects in (stop.guards if isinstance(stop, Exit) else (), context.left_empty, context.assumed):
             if not setting.required.issuperset(suspects):
                 return replace(setting, required=setting.required.union(suspects))

@@ -41,6 +41,7 @@ class Token:
     start: int
     end: int
     value: Word | Redirect | Test | Calculation | None = None
+    ends_command: bool = False  # it follows a word or the end of a block
 
 
 class Lexer(WordReader):
@@ -80,7 +81,8 @@ class Lexer(WordReader):
         return self._ends[start]
 
     def _emit(self, outline: str, value: Word | Redirect | Test | Calculation | None = None) -> None:
-        self.tokens.append(Token(outline, self._start, self.position, value))
+        ends_command = self._after_compound or self._behind(1) == "w"
+        self.tokens.append(Token(outline, self._start, self.position, value, ends_command))
         self._starts_command = value is None and outline not in _HEADS and outline != "in"
         self._after_compound = outline in _CLOSERS or outline == ">w"
 
@@ -125,8 +127,7 @@ class Lexer(WordReader):
         self.position, operator = match.end(), match[0]
         if operator == "\n":
             self._read_documents()
-            # The grammar takes blank lines in fewer places than bash does.
-            if self._in_pattern or self._behind(1) in ("\n", "|", "&&", "||", ""):
+            if self._in_pattern or self._behind(1) in ("\n", "|", "&&", "||"):
                 return
         is_pattern_end = self._in_pattern and operator == ")"
         if not self._in_pattern:
@@ -184,7 +185,7 @@ class Lexer(WordReader):
             return True
         elif name not in _RESERVED or not (self._starts_command or (name == "do" and head == "for")):
             return False
-        elif name in ("then", "do", "elif", "else", *_CLOSERS) and self._behind(1) not in ("\n", ";", "&"):
+        elif name in ("then", "do", "elif", "else", *_CLOSERS) and self._behind(1) != "\n":
             self._emit("\n")
         self._emit(name)
         return True

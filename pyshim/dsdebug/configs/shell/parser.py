@@ -1,7 +1,7 @@
 """Builds a script's commands from tree-sitter-bash's reading of its tokens."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -40,6 +40,18 @@ def parse(text: str, *, with_lines: bool = False) -> Block:
     return _Builder(text, lexer.tokens, with_lines).program(error)
 
 
+def _outline(tokens: list[Token]) -> Iterator[str]:
+    """The grammar can overlook a newline after a long pipeline, and takes no `!` before a block."""
+    behind = ("", "")
+    for token in tokens:
+        if token.outline == "\n":
+            awaits_body = behind in (("(", ")"), ("function", "w"))
+            yield ";" if token.ends_command and not awaits_body else " "
+        else:
+            yield " " if token.outline == "!" else token.outline
+            behind = (behind[1], token.outline)
+
+
 class _Builder:
     def __init__(self, text: str, tokens: list[Token], with_lines: bool) -> None:
         self._text = text
@@ -52,7 +64,6 @@ class _Builder:
             "list": self._chain,
             "pipeline": self._chain,
             "redirected_statement": self._chain,
-            "negated_command": lambda node: syntax.Negation(self._block(node.children)),
             "subshell": lambda node: syntax.Subshell(self._block(node.children)),
             "compound_statement": lambda node: self._block(node.children),
             "do_group": lambda node: self._block(node.children),
@@ -64,7 +75,7 @@ class _Builder:
         }
 
     def program(self, error: ShellSyntaxError | None) -> Block:
-        outline = " ".join(token.outline for token in self._tokens) + "\n"
+        outline = " ".join(_outline(self._tokens)) + "\n"
         root = Parser(_bash()).parse(outline.encode()).root_node
         nodes = root.children
         end = next((index for index, node in enumerate(nodes) if self._is_wrong(node)), len(nodes))
@@ -103,7 +114,7 @@ class _Builder:
     def _within(self, first: Node, last: Node | None = None) -> list[Token]:
         start = bisect_right(self._offsets, first.start_byte - 1)
         tokens = self._tokens[start : bisect_right(self._offsets, (last or first).end_byte - 1)]
-        return [token for token in tokens if token.outline != "\n"]
+        return [token for token in tokens if token.outline not in ("\n", "!")]
 
     def _line(self, token: Token) -> int:
         return bisect_right(self._line_ends, token.start)
@@ -117,8 +128,14 @@ class _Builder:
 
     def _command(self, node: Node) -> Command:
         if build := self._builders.get(node.type):
-            return build(node)
+            command = build(node)
+            is_negated = build != self._chain and self._negation_before(node)
+            return syntax.Negation(command) if is_negated else command
         return syntax.Invalid(self._describe(node))
+
+    def _negation_before(self, node: Node) -> list[Token]:
+        first = bisect_right(self._offsets, node.start_byte - 1)
+        return [token for token in self._tokens[max(first - 1, 0) : first] if token.outline == "!"]
 
     def _block(self, nodes: Sequence[Node]) -> Block:
         commands: list[Command] = []
@@ -131,6 +148,7 @@ class _Builder:
 
     def _located(self, command: Command, first: Node, last: Node) -> Located:
         tokens = [token for token in self._within(first, last) if token.outline != ";"]
+        tokens[:0] = self._negation_before(first)
         source = self._text[tokens[0].start : min(tokens[-1].end, tokens[0].start + 200)]
         return Located(command, " ".join(source.split()), self._own_line(tokens[0]))
 

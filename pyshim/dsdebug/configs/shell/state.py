@@ -60,6 +60,11 @@ class Call:
     cwd: str
     line: int | None
     is_captured: bool = False  # it runs for its output, in `$(...)`
+    is_choice: bool = False  # which command it is hangs on an unknown condition
+
+    def texts(self) -> list[str]:
+        """All that the command is given: its words and its environment's values."""
+        return [*self.argv, *(v.value for v in self.variables.values() if isinstance(v.value, str))]
 
 
 @dataclass(frozen=True)

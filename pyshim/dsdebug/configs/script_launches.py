@@ -1,0 +1,45 @@
+"""Picks the launches out of the commands that a script would run."""
+
+import os
+import re
+from pathlib import Path
+
+from dsdebug.configs.from_python import is_driver_file
+from dsdebug.configs.launchers import is_python, recognise
+from dsdebug.configs.preparation import HARMLESS
+from dsdebug.configs.shell.state import Call, Context
+from dsdebug.configs.shell.unknowns import MARK, Unknown
+
+_TRAINING_TOOLS = frozenset({"axolotl", "colossalai", "llamafactory-cli", "oumi", "swift", "trl", "xtuner"})
+_TRAINING_VERBS = frozenset({"distributed", "dpo", "grpo", "pt", "rlhf", "run", "sft", "train"})
+_NOT_WRAPPERS = re.compile(r"pip[0-9.]*|conda|mamba|uv|git|ssh|pdsh|ds_ssh|docker")
+
+
+def may_launch(call: Call) -> bool:
+    return recognise(call.argv) is not None or _launches_by_itself(call)
+
+
+def launches_in(context: Context) -> list[Call]:
+    """Those with a launcher, or if there are none, the programs that seem to start ranks another way."""
+    calls = [event for event in context.events if isinstance(event, Call)]
+    return [call for call in calls if recognise(call.argv)] or list(filter(_launches_by_itself, calls))
+
+
+def unknowns_in(context: Context, launches: list[Call]) -> list[Unknown]:
+    return context.unknowns.within(text for call in launches for text in (*call.texts(), call.cwd))
+
+
+def _launches_by_itself(call: Call) -> bool:
+    head, *rest = call.argv
+    name = os.path.basename(head)
+    program = next((word for word in rest if word.endswith(".py")), None)
+    if call.is_captured or name in HARMLESS or _NOT_WRAPPERS.fullmatch(name):
+        return False
+    if MARK.match(name):
+        return program is not None or call.is_choice
+    if name in _TRAINING_TOOLS:
+        return not _TRAINING_VERBS.isdisjoint(rest[:1])
+    if not is_python(head):
+        return program is not None and any(recognise(rest[skipped:]) for skipped in range(4))
+    takes_flags = any(re.match(r"--(deepspeed|ds_config|zero[-_]stage)", word) for word in rest)
+    return takes_flags or (program is not None and is_driver_file(Path(call.cwd, program)))
