@@ -304,6 +304,26 @@ def test_a_syntax_error_after_the_launch_is_only_a_note(generated):
     assert "line 2 is not valid bash" in result.notes[0]
 
 
+def test_a_limit_passed_after_the_launch_is_only_a_note(generated):
+    result = generated("deepspeed t.py a &\nwatch() { watch; }; watch")
+    assert args(result) == ["a"]
+    assert "nest more than 32 deep" in result.notes[0]
+
+
+def test_an_option_that_the_script_insists_on_is_asked_for(generated):
+    text = """M=""; LR=3
+    while [ $# -gt 0 ]; do case $1 in --m) M=$2;; --lr) LR=$2;; *) exit 2;; esac; shift 2; done
+    [ -z "$M" ] && exit 1
+    deepspeed t.py $M $LR"""
+    assert args(generated(text)) == ["${input:M}", "3"]
+    assert args(generated(text, M="a")) == ["a", "3"]
+    assert args(generated(text, "--m", "b")) == ["b", "3"]
+
+
+def test_a_script_that_reads_options_but_never_launches_asks_for_nothing(generated):
+    assert not generated('while [ -n "$1" ]; do shift; done').inputs
+
+
 def test_a_pipe_named_as_a_file_is_not_opened(generated, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert args(generated("source pipe; A=$(cat pipe); deepspeed t.py $A")) == ["${input:A}"]

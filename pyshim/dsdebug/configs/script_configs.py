@@ -162,6 +162,7 @@ class ScriptConfigs:
         ]
         texts += [content for path, content in context.files.items() if path.endswith(CONFIG_ENDINGS)]
         checked = sorted(name for name in context.setting.required if re.fullmatch(r"\w+", name))
+        checked = [name for name in checked if name not in context.state.variables]
         return [*context.unknowns.roots(filter(None, texts)), *checked]
 
 

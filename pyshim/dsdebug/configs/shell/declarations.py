@@ -16,7 +16,7 @@ from dsdebug.configs.shell.expansion import Expander
 from dsdebug.configs.shell.lexer import as_assignment, read_word
 from dsdebug.configs.shell.state import Context, Variable
 from dsdebug.configs.shell.syntax import Assignment, Parameter, Text, Word
-from dsdebug.configs.shell.unknowns import OPAQUE
+from dsdebug.configs.shell.unknowns import OPAQUE, Unknown
 
 DECLARERS = frozenset({"export", "local", "declare", "typeset", "readonly"})
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -70,6 +70,11 @@ def _store(expander: Expander, assignment: Assignment, value: str | list[tuple[s
         if assignment.append:
             old = elements(context, name).get(key, "") if is_element else str(context.lookup(name) or "")
         text = _converted(context, name, variable.attributes, old, value)
+        if not text and not assignment.value.source.strip("'\"") and name not in context.setting.switches:
+            context.blanks.add(name)
+        if not text and name in context.blanks and name in context.setting.required:
+            context.note(f"{name} is empty unless the script is given options. Put those after `--`.")
+            text = context.unknowns.answer_or_mark(Unknown("computed", name, "the script stops without it"))
         context.assign(name, with_element(context, name, key, text) if is_element else text)
     except BadArithmeticError as error:
         context.note(f"bash cannot work out the value of {name}: {error}.")

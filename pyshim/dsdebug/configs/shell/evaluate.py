@@ -59,16 +59,23 @@ class Script:
         }
         numbered = {**dict(enumerate(arguments, 1)), **numbered}
         setting = Setting(cwd, values, numbered, self._switches, self._is_secret, choices=choices or {})
+        first = context, stop = self._pass(setting)
         for _ in range(MAX_PASSES):
-            context, stop = self._pass(setting)
-            following = self._next_setting(context, stop)
-            if following == setting:
+            if (
+                isinstance(stop, LimitError)
+                or (setting := self._next_setting(context, stop)) == context.setting
+            ):
                 break
-            setting = following
-        if isinstance(stop, ShellSyntaxError):
+            context, stop = self._pass(setting)
+        if not self._launches(context) and not isinstance(stop, UserError):
+            context, stop = first
+        if isinstance(stop, LimitError):
+            advice = f"To debug it all the same: dsdebug exec --wait -- bash {os.path.basename(self._path)}"
+            stop = UserError(f"line {(context.line or 0) + 1}: {stop}. {advice}")
+        if isinstance(stop, UserError):
             if not self._launches(context):
                 raise stop
-            context.notes.append(f"Bash would stop after the launch: {stop}.")
+            context.notes.append(f"Only part of the script was read: {stop}.")
         return context
 
     def _launches(self, context: Context) -> list[Call]:
@@ -107,12 +114,10 @@ class Script:
         state.variables["OSTYPE"] = Variable("linux-gnu")
         try:
             Interpreter(context).run(self._program, Streams(Input(), Output(is_kept=False)))
-        except (Exit, Jump, ShellSyntaxError) as stop:
+        except (Exit, Jump, ShellSyntaxError, LimitError) as stop:
             return context, stop
-        except (LimitError, RecursionError) as error:
-            cause = error if isinstance(error, LimitError) else _too_deep()
-            advice = f"To debug it all the same: dsdebug exec --wait -- bash {os.path.basename(self._path)}"
-            raise UserError(f"line {(context.line or 0) + 1}: {cause}. {advice}") from None
+        except RecursionError:
+            return context, _too_deep()
         return context, None
 
 

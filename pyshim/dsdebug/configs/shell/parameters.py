@@ -27,6 +27,8 @@ def expand_parameter(expander: "Expander", part: Parameter, hint: str) -> Value 
         return _defaulted(expander, part, value)
     if value is None:
         value = _unset(context, part)
+    elif value == "" and part.name in context.blanks:
+        context.assumed.append(part.name)
     texts = [value] if isinstance(value, str) else value
     context.seen_marks += [text for text in texts if not is_known(text)]
     result = _operated(expander, part, value)

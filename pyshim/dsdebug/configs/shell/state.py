@@ -101,6 +101,7 @@ class Context:
         self.notes: list[str] = []
         self.assumed: list[str] = []  # what tests found absent, in order: names, or paths
         self.left_empty: list[str] = []  # the X of each `${X:-}` that was unset
+        self.blanks: set[str] = set()  # set to "" in so many words, perhaps for an option to fill
         self.seen_marks: list[str] = []  # every unknown that was expanded, in order
         self.names_read: set[str] = set()
         self.exports: set[str] = set()  # the names that the script exports itself
