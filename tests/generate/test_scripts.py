@@ -258,6 +258,16 @@ def test_arguments_that_bash_would_lose_get_a_note(generated):
     assert result.notes[0].startswith("Line 3 is not part of the command above it")
 
 
+def test_a_slot_left_in_angle_brackets_gets_a_note(generated):
+    assert "reads <path> as two redirects" in generated("deepspeed t.py --model <path> --lr 1").notes[0]
+
+
+def test_the_machine_s_own_variables_come_from_the_environment(generated):
+    result = generated("export PATH=$CUDA_HOME/bin:$PATH\ndeepspeed t.py")
+    assert launches(result)[0]["env"] == {"PATH": "${env:CUDA_HOME}/bin:${env:PATH}"}
+    assert (asked(result), "env" in whole(result)) == ([], False)
+
+
 def test_a_pasted_command_has_no_script_to_run(tmp_path):
     result = generate(None, "$ CUDA_VISIBLE_DEVICES=1,2 deepspeed t.py \\\r\n --a 'b c'", tmp_path)
     assert [(config.body["args"], config.ranks) for config in result.configs] == [(["--a", "b c"], 2)]
@@ -288,6 +298,9 @@ def test_a_script_with_no_launch_still_gets_its_own_config(generated):
         ("a=x; for i in {1..64}; do a=$a$a; done", "more than 1,000,000 characters"),
         ("echo {1..99999999999}", "more than 20,000 words"),
         ("echo " + "{a,b}" * 40, "more than 20,000 words"),
+        ("a " * 60_000, "more than 100,000 words"),
+        (f"case {'a' * 40} in *(a|aa|a)b) ;; esac", "a repeated choice"),
+        ("cat <<E > f\nx\nE \ndeepspeed t.py", "line 1 is not valid bash: the here-document never ends"),
         ("\0d\0e", "UTF-8"),
         (" \n", "empty"),
     ],

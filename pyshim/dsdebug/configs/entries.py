@@ -14,6 +14,8 @@ from dsdebug.diagnose.secrets import looks_secret, redact_text
 from dsdebug.errors import UserError
 
 WORKSPACE = "${workspaceFolder}"
+# These describe the machine, so they are the environment's to give and not the user's.
+AMBIENT = frozenset({"CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "TMPDIR", "VIRTUAL_ENV"})
 
 # VS Code replaces these wherever they stand, has no escape for them, and leaves any other ${...} alone.
 _EDITOR_VARIABLE = re.compile(
@@ -50,7 +52,7 @@ class Entries:
         name = self.name_of(unknown)
         if unknown.kind == "secret" or (unknown.kind == "missing" and looks_secret(name)):
             self.notes.append(credentials.export_note(name))
-        elif unknown.kind != "inherited":
+        elif unknown.kind != "inherited" and not (unknown.kind == "missing" and name in AMBIENT):
             self.inputs.setdefault(name, Input(name, f"{name}: {redact_text(self._describe(unknown))}"))
             return f"${{input:{name}}}"
         return f"${{env:{name}}}"

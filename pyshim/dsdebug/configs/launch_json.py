@@ -1,10 +1,10 @@
 """Reads and changes a workspace's .vscode/launch.json, keeping what is already there."""
 
+import json
 import os
 import stat
-from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from dsdebug.configs import credentials, jsonc
 from dsdebug.configs.json_edits import Edit, Editor, apply, dump
@@ -81,8 +81,8 @@ def _objects(array: jsonc.Node | None) -> list[Body]:
     return [item.plain() for item in array.items if item.kind == "object"] if array else []
 
 
-def _identity(body: Body) -> Body:
-    return without_secrets({**body, "name": None}, [])
+def _identity(body: Body) -> str:
+    return json.dumps(without_secrets({**body, "name": None}, []), sort_keys=True)
 
 
 def merge(text: str | None, generated: Generated) -> str:
@@ -97,25 +97,27 @@ def merge(text: str | None, generated: Generated) -> str:
         return comments + (generated.migrated_text or dump(generated.to_json()) + "\n")
     if jsonc.parse(text).kind != "object":
         raise UserError('it should hold one object, with "configurations" in it')
-    wanted = [_identity(config.body) for config in generated.configs]
+    wanted = {_identity(config.body): config.body for config in generated.configs}
     conversions = stock_entries(text, Path())
-    text = apply(
-        text, (Edit(*c[:3]) for c in conversions if _identity(jsonc.parse(c.replacement).plain()) in wanted)
-    )
+    asked_for = [
+        found for found in conversions if _identity(jsonc.parse(found.replacement).plain()) in wanted
+    ]
+    text = apply(text, (Edit(*found[:3]) for found in asked_for))
     present = _objects(jsonc.parse(text).get("configurations"))
-    identities, names = [_identity(body) for body in present], [body.get("name") for body in present]
+    identities, names = set(map(_identity, present)), {str(body.get("name")) for body in present}
     added = []
-    for config, identity in zip(generated.configs, wanted, strict=True):
+    for identity, body in wanted.items():
         if identity not in identities:
-            names.append(_free_name(config.body.get("name", "unnamed"), names))
-            added.append({**config.body, "name": names[-1]})
+            name = _free_name(str(body.get("name", "unnamed")), names)
+            names.add(name)
+            added.append({**body, "name": name})
     text = _extended(text, "configurations", added)
     ids = [item.get("id") for item in _objects(jsonc.parse(text).get("inputs"))]
     return _extended(text, "inputs", [item.to_json() for item in generated.inputs if item.name not in ids])
 
 
-def _free_name(name: Any, taken: Sequence[Any]) -> Any:
-    options = [name, *(f"{name} ({number})" for number in range(2, len(taken) + 3))]
+def _free_name(name: str, taken: set[str]) -> str:
+    options = chain([name], (f"{name} ({number})" for number in count(2)))
     return next(option for option in options if option not in taken)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dsdebug.configs import credentials, launchers
-from dsdebug.configs.entries import Entries, editor_would_expand
+from dsdebug.configs.entries import AMBIENT, Entries, editor_would_expand
 from dsdebug.configs.model import DebugConfig
 from dsdebug.configs.preparation import CONFIG_ENDINGS, needed_work
 from dsdebug.configs.rank_counts import rank_count
@@ -120,6 +120,11 @@ class ScriptConfigs:
         entries.notes += launchers.pitfalls(line, env)
         # An unknown word before the program may be the launcher's flags as well as the program.
         is_ambiguous = MARK.fullmatch(line.script) and any(w.endswith(".py") for w in line.script_args[:8])
+        if is_ambiguous:
+            name = entries.name_of(self._context.unknowns[line.script])
+            entries.notes.append(
+                f"{name} passes as one argument. If it holds several flags, give it with --set."
+            )
         request = line.request
         if is_ambiguous or request.autotuning or request.no_python or editor_would_expand(call.texts()):
             return None
@@ -163,7 +168,9 @@ class ScriptConfigs:
         texts += [content for path, content in context.files.items() if path.endswith(CONFIG_ENDINGS)]
         checked = sorted(name for name in context.setting.required if re.fullmatch(r"\w+", name))
         checked = [name for name in checked if name not in context.state.variables]
-        return [*context.unknowns.roots(filter(None, texts)), *checked]
+        return [
+            name for name in (*context.unknowns.roots(filter(None, texts)), *checked) if name not in AMBIENT
+        ]
 
 
 def _located(path: str, cwd: str) -> str:

@@ -41,5 +41,5 @@ def _launches_by_itself(call: Call) -> bool:
         return not _TRAINING_VERBS.isdisjoint(rest[:1])
     if not is_python(head):
         return program is not None and any(recognise(rest[skipped:]) for skipped in range(4))
-    takes_flags = any(re.match(r"--(deepspeed|ds_config|zero[-_]stage)", word) for word in rest)
+    takes_flags = any(re.match(r"--(deepspeed|ds_config|zero[-_]stage|world_info)", word) for word in rest)
     return takes_flags or (program is not None and is_driver_file(Path(call.cwd, program)))

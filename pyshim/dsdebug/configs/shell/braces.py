@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 from dsdebug.configs.shell.lexer import read_word
-from dsdebug.configs.shell.limits import check_text, check_words
+from dsdebug.configs.shell.limits import check_depth, check_text, check_words
 from dsdebug.configs.shell.syntax import Word
 
 _RANGE = re.compile(r"(?:(-?\d{1,18})\.\.(-?\d{1,18})|([A-Za-z])\.\.([A-Za-z]))(?:\.\.-?(\d{1,18}))?")
@@ -17,7 +17,8 @@ def expand_braces(word: Word) -> list[Word]:
     return [word] if sources == [word.source] else [read_word(source) for source in sources]
 
 
-def _expand(source: str, bare: str) -> list[str]:
+def _expand(source: str, bare: str, depth: int = 0) -> list[str]:
+    check_depth(depth)
     results, copied = [""], 0
     for cuts in _groups(bare):
         start, end = cuts[0], cuts[-1]
@@ -27,7 +28,7 @@ def _expand(source: str, bare: str) -> list[str]:
             spans = [slice(left + 1, right) for left, right in pairwise(cuts)]
             options = []
             for span in spans:
-                options += _expand(source[span], bare[span])
+                options += _expand(source[span], bare[span], depth + 1)
                 check_words(len(options))
         elif match := _RANGE.fullmatch(bare, start + 1, end):
             options = _sequence(match)

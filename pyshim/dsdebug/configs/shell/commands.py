@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import pairwise
 
 from dsdebug.configs.shell import declarations
 from dsdebug.configs.shell.arithmetic import BadArithmeticError
@@ -92,6 +93,9 @@ class Commands:
     @contextmanager
     def redirected(self, redirects: Sequence[Redirect], streams: Streams) -> Iterator[Streams]:
         stdin, stdout, file = streams.stdin, streams.stdout, None
+        for first, second in pairwise(redirects):
+            if (first.operator, second.operator) == ("<", ">") and second.target.source.startswith("--"):
+                self.context.note(f"bash reads <{first.target.source}> as two redirects. Put a value there.")
         for redirect in redirects:
             if redirect.operator.startswith("<") and redirect.descriptor in ("", "0"):
                 stdin = Input(self._input(redirect))

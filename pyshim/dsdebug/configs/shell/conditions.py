@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dsdebug.configs.shell import patterns
 from dsdebug.configs.shell.arithmetic import BadArithmeticError, calculate
 from dsdebug.configs.shell.expansion import Expander
+from dsdebug.configs.shell.limits import MAX_PATTERN_TEXT
 from dsdebug.configs.shell.state import Context, Status
 from dsdebug.configs.shell.syntax import Word
 from dsdebug.configs.shell.unknowns import is_known
@@ -165,7 +166,8 @@ class _Test:
 
     def _search(self, expression: str, text: str) -> Truth:
         # A repeated group can keep Python's matcher busy for ever on a long text.
-        if not is_known(expression + text) or (len(text) > 20 and re.search(r"[*+}]\)+[*+{]", expression)):
+        may_explode = len(text) > MAX_PATTERN_TEXT and re.search(r"[*+}|][^(]*\)[*+{]", expression)
+        if may_explode or not is_known(expression + text):
             return None
         try:
             with warnings.catch_warnings():

@@ -81,6 +81,7 @@ class Lexer(WordReader):
         return self._ends[start]
 
     def _emit(self, outline: str, value: Word | Redirect | Test | Calculation | None = None) -> None:
+        self.count_piece()
         ends_command = self._after_compound or self._behind(1) == "w"
         self.tokens.append(Token(outline, self._start, self.position, value, ends_command))
         self._starts_command = value is None and outline not in _HEADS and outline != "in"
@@ -144,6 +145,11 @@ class Lexer(WordReader):
             ending = re.compile(rf"^{tabs}{re.escape(delimiter)}(?:\n|\Z)|\Z", re.MULTILINE)
             match = ending.search(self.text, self.position)
             assert match
+            if not match[0] and re.search(
+                rf"(?m)^[ \t]*{re.escape(delimiter)}[ \t]*$", self.text[self.position :]
+            ):
+                cause = f"the here-document never ends, as its closing {delimiter} has spaces round it"
+                raise self.error(self.position - 1, cause)
             body = re.sub(rf"(?m)^{tabs}", "", self.text[self.position : match.start()])
             self.position = match.end()
             redirect.target = Word((Text(body, True),) if source != delimiter else _body_parts(body), body)

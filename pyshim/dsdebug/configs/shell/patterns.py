@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from dsdebug.configs.shell.limits import Budget, check_words
+from dsdebug.configs.shell.limits import MAX_PATTERN_TEXT, Budget, LimitError, check_words
 
 _CLASSES = {
     "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "blank": r" \t", "digit": "0-9", "lower": "a-z",
@@ -15,7 +15,8 @@ _PIECE = re.compile(
     r"\\.|[?*+@!]\((?:[^()\\]|\\.)*\)|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\]){0,200}\]|.",
     re.DOTALL,
 )
-_SPECIAL = re.compile(r"(?<!\\)(?:\\\\)*(?:[*?]|\[.*\]|[+@!]\()")
+_SPECIAL = re.compile(r"(?<!\\)(?:\\\\)*(?:[*?]|\[[^\]]{0,200}\]|[+@!]\()")
+_MAY_EXPLODE = re.compile(r"[*+]\([^()]*[|*]")
 _STAR = ".*"
 
 
@@ -70,13 +71,19 @@ def _compile(pattern: str) -> re.Pattern[str]:
         return re.compile(re.escape(unescape(pattern)))
 
 
+def _expression(pattern: str, text: str) -> re.Pattern[str]:
+    if len(text) > MAX_PATTERN_TEXT and _MAY_EXPLODE.search(pattern):
+        raise LimitError(f"a repeated choice in a pattern meets more than {MAX_PATTERN_TEXT} characters")
+    return _compile(pattern)
+
+
 def matches(pattern: str, text: str) -> bool:
-    return _compile(pattern).fullmatch(text) is not None
+    return _expression(pattern, text).fullmatch(text) is not None
 
 
 def _matcher(pattern: str, text: str, budget: Budget) -> Callable[[int, int], bool]:
     budget.spend(len(text) ** 2 // 1_000_000)
-    expression = _compile(pattern)
+    expression = _expression(pattern, text)
     return lambda start, end: expression.fullmatch(text, start, end) is not None
 
 

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 
 from dsdebug.configs.shell.escapes import unescape
-from dsdebug.configs.shell.limits import check_depth
+from dsdebug.configs.shell.limits import MAX_PIECES, LimitError, check_depth
 from dsdebug.configs.shell.syntax import (
     Arithmetic,
     Parameter,
@@ -18,7 +18,7 @@ from dsdebug.configs.shell.syntax import (
 
 WORD_ENDS = " \t\n;&|()<>"
 
-_PLAIN = re.compile(r"""[^\s;&|()<>'"\\$`{}\[\]/:]+|.""", re.DOTALL)
+_PLAIN = re.compile(r"""[^\s;&|()<>'"\\$`{}\[\]/:]+|[ ]+|.""", re.DOTALL)
 _SIMPLE_PARAMETER = re.compile(r"\$([A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-])")
 _PARAMETER_HEAD = re.compile(r"\$\{([#!](?=[\w@*]))?([A-Za-z_][A-Za-z0-9_]*|[0-9]{1,4}|[@*#?$!-])?")
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|")
@@ -33,6 +33,12 @@ class WordReader(ABC):
         self.text = text
         self.position = position
         self.depth = depth
+        self._pieces = 0
+
+    def count_piece(self) -> None:
+        self._pieces += 1
+        if self._pieces > MAX_PIECES:
+            raise LimitError(f"the script has more than {MAX_PIECES:,} words, quotes and operators")
 
     @abstractmethod
     def end_of_commands(self, start: int) -> int:
@@ -106,6 +112,7 @@ class WordReader(ABC):
         raise self.error(start, f"the closing {ends[-1]} is missing")
 
     def _next(self, *, quoted: bool, escapable: str = "") -> list[Part]:
+        self.count_piece()
         character = self.text[self.position]
         if character == "\\":
             return self._escape(quoted, escapable)
