@@ -12,7 +12,7 @@ import { folderOf } from "./workspace";
 type Folder = vscode.WorkspaceFolder | undefined;
 
 interface Configuration extends vscode.DebugConfiguration, Attachment {
-  python?: string | string[];
+  python?: unknown;
   program?: string;
 }
 
@@ -28,7 +28,7 @@ export function registerDebugger(cli: Cli): vscode.Disposable[] {
     }),
     vscode.debug.registerDebugAdapterDescriptorFactory(DEBUG_TYPE, {
       createDebugAdapterDescriptor(session) {
-        const [python = ""] = pythonWords(session.configuration);
+        const python = session.configuration.python as string;
         const { command, args, options } = cli.invocationWith(python, ["dap"], session.workspaceFolder);
         return new vscode.DebugAdapterExecutable(command, args, options);
       },
@@ -52,18 +52,16 @@ function currentFile(): Configuration {
   return { type: DEBUG_TYPE, request: "launch", name: path.basename(document.fileName), program: "${file}" };
 }
 
-function pythonWords({ python }: Configuration): string[] {
-  return python === undefined ? [] : [python].flat();
-}
-
 async function complete(cli: Cli, folder: Folder, given: Configuration): Promise<Configuration | undefined> {
-  const [configured, ...pythonArgs] = pythonWords(given);
+  const configured = given.python ?? "";
+  if (typeof configured !== "string")
+    throw new Error('"python" must be one string: the interpreter\'s path.');
   const python = await findInterpreter(folder, configured);
   const workspaceFolder = folder?.uri.fsPath;
   const configuration: Configuration = {
     internalConsoleOptions: given.console === "internalConsole" ? "openOnSessionStart" : "neverOpen",
     ...given,
-    python: pythonArgs.length ? [python, ...pythonArgs] : python,
+    python,
     workspaceFolder,
   };
   if (given.request === "launch") {

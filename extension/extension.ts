@@ -24,7 +24,7 @@ export function activate(context: vscode.ExtensionContext): void {
     }),
     ...registerDebugger(cli),
     ...registerControls(),
-    ...registerRanksView(),
+    ...registerRanksView(context.workspaceState),
     ...registerDiagnosis(cli, reports),
     ...registerGenerator(server),
   );

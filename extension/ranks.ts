@@ -15,6 +15,9 @@ interface GroupNode {
   members: RankNode[];
 }
 
+const VIEW = "dsdebug.ranks";
+const INTRODUCED = "ranksViewIntroduced";
+const RUNNING_REFRESH_MS = 2_000;
 /** A larger group starts folded, so that the odd rank out is in view. */
 const MAX_UNFOLDED_RANKS = 8;
 
@@ -28,20 +31,42 @@ const ICONS: Record<Rank["state"], [icon: string, color?: string]> = {
   exited: ["circle-slash"],
 };
 
-export function registerRanksView(): vscode.Disposable[] {
+export function registerRanksView(workspaceState: vscode.Memento): vscode.Disposable[] {
   const changed = new vscode.EventEmitter<undefined>();
   const refresh = () => {
     changed.fire(undefined);
   };
+  let nextLook: NodeJS.Timeout | undefined;
+
+  /** A running rank's step and memory change with no event. VS Code asks only while the view is visible. */
+  async function roots(): Promise<GroupNode[]> {
+    const found = await groups();
+    clearTimeout(nextLook);
+    if (found.some(({ members }) => members.some(({ rank }) => rank.state === "running"))) {
+      nextLook = setTimeout(refresh, RUNNING_REFRESH_MS);
+    }
+    return found;
+  }
+
+  /** VS Code starts an extension's debug view folded. After one look, that is the user's choice. */
+  async function introduce(): Promise<void> {
+    if (workspaceState.get(INTRODUCED)) return;
+    await workspaceState.update(INTRODUCED, true);
+    await vscode.commands.executeCommand(`${VIEW}.focus`, { preserveFocus: true });
+  }
+
   return [
     changed,
-    vscode.window.registerTreeDataProvider<GroupNode | RankNode>("dsdebug.ranks", {
+    vscode.window.registerTreeDataProvider<GroupNode | RankNode>(VIEW, {
       onDidChangeTreeData: changed.event,
-      getChildren: (node) => (node ? ("members" in node ? node.members : []) : groups()),
+      getChildren: (node) => (node ? ("members" in node ? node.members : []) : roots()),
       getTreeItem: (node) => ("members" in node ? groupItem(node) : rankItem(node)),
     }),
     vscode.debug.onDidChangeActiveDebugSession(refresh),
-    onAdapterEvent("dsdebug/ranksChanged", refresh),
+    onAdapterEvent("dsdebug/ranksChanged", () => {
+      refresh();
+      void introduce();
+    }),
     command("dsdebug.rank.focus", ({ session, rank }: RankNode) =>
       session.customRequest("dsdebug/focus", { threadId: rank.threadId }),
     ),
@@ -90,6 +115,6 @@ function rankItem(node: RankNode): vscode.TreeItem {
     tooltip: [description, place, details(host, `pid ${pid}`), figures].filter(Boolean).join("\n"),
     iconPath: new vscode.ThemeIcon(icon, color ? new vscode.ThemeColor(color) : undefined),
     contextValue: debugged ? state : "untraced",
-    command: { title: "Focus", command: "dsdebug.rank.focus", arguments: [node] },
+    command: debugged ? { title: "Focus", command: "dsdebug.rank.focus", arguments: [node] } : undefined,
   };
 }

@@ -6,7 +6,7 @@ export const DEBUG_TYPE = "deepspeed";
 
 export interface Rank {
   rank: number;
-  threadId: number;
+  threadId: number | null;
   host: string;
   pid: number;
   state: "starting" | "running" | "stopped" | "waiting" | "held" | "failed" | "exited";
