@@ -10,3 +10,8 @@ HOOK_FOLDER = os.path.join(PACKAGE_FOLDER, "rank", "hook")
 def own_command(python: str = sys.executable) -> list[str]:
     """A command that runs this very copy, whether or not `python` has dsdebug installed."""
     return [python, os.path.join(PACKAGE_FOLDER, "__main__.py")]
+
+
+def supervisor_command() -> list[str]:
+    """It needs the standard library alone, so it skips `site`, and with it the hook."""
+    return [sys.executable, "-I", "-S", os.path.join(PACKAGE_FOLDER, "__main__.py"), "supervise"]

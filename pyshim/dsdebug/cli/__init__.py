@@ -22,6 +22,9 @@ COMMANDS = {
 }
 
 
+_INTERNAL = ("supervise", "from_editor")
+
+
 def overview() -> str:
     commands = "".join(f"  {name:<9} {summary}\n" for name, summary in COMMANDS.items())
     return (
@@ -40,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
     if words[0] == "--version":
         print(f"dsdebug {__version__}")
         return 0
-    command, rest = (words[0], words[1:]) if words[0] in COMMANDS else ("run", words)
+    command, rest = (words[0], words[1:]) if words[0] in (*COMMANDS, *_INTERNAL) else ("run", words)
     try:
         status: int = import_module(f"dsdebug.cli.{command}").main(rest)
     except UserError as error:

@@ -1,0 +1,31 @@
+"""`dsdebug dap`: the debug adapter, on stdio."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.debug.dap.session import Session
+
+
+def make_parser() -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog="dsdebug dap", description="Serve the Debug Adapter Protocol on stdio."
+    )
+
+
+def main(argv: list[str]) -> int:
+    make_parser().parse_args(argv)
+    asyncio.run(_serve())
+    return 0
+
+
+async def _serve() -> None:
+    channel = Channel()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, channel.closed.set)
+    await Session(channel).serve()
+    sys.stderr.flush()
+    # At once: a thread is still reading stdin, and asyncio would kill a launcher that is cleaning up.
+    os._exit(1 if channel.problem else 0)

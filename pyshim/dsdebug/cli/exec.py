@@ -1,0 +1,88 @@
+"""`dsdebug exec`: runs a command unchanged, and makes a job of the ranks that it starts."""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+
+from dsdebug.cli.job_options import add_job_options, make_ticket, report_file
+from dsdebug.cli.launching import Launch, launch_and_wait
+from dsdebug.debug.tracepoint_options import read_tracepoints
+from dsdebug.errors import UserError
+from dsdebug.job import registry
+from dsdebug.job.spec import Command, JobSpec
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dsdebug exec",
+        usage="dsdebug exec [OPTIONS] -- COMMAND...",
+        description="Run any command, unchanged. Every rank that it starts joins the job.",
+    )
+    add_job_options(parser)
+    parser.add_argument("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="with its arguments")
+    return parser
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """argparse would take the command's own words for abbreviations of ours, so it sees none after `--`."""
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = make_parser().parse_args(argv[:split])
+    options.command += argv[split:] if options.command else argv[split + 1 :]
+    if not options.command:
+        raise UserError("no command to run. Write it after `--`: dsdebug exec -- bash train.sh")
+    return options
+
+
+def main(argv: list[str]) -> int:
+    options = parse(argv)
+    try:
+        launch = prepare(options)
+    except CannotRunError as error:
+        print(f"dsdebug: {error}", file=sys.stderr)
+        return error.status
+    try:
+        registry.socket_path(registry.job_folder(launch.ticket.job))
+    except UserError as error:
+        if launch.ticket.wait:
+            raise
+        print(f"dsdebug: off, and the command runs without it: {error}", file=sys.stderr, flush=True)
+        _become(launch.spec.commands[0])
+    return launch_and_wait(launch)
+
+
+class CannotRunError(UserError):
+    """With the status that a shell would give."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def prepare(options: argparse.Namespace) -> Launch:
+    program = options.command[0]
+    if not shutil.which(program):
+        if os.path.isfile(program):
+            how = "it is not executable" if os.sep in program else "it is not on PATH"
+            raise CannotRunError(f"cannot run {program}: {how}. Put `bash` or `python` before it.", 126)
+        raise CannotRunError(f"cannot run {program}: there is no such command.", 127)
+    tracepoints = read_tracepoints(options)
+    command = Command(options.command, _environment_as_given())
+    spec = JobSpec([command], owned=False, announces_wait=options.wait, report_file=report_file(options))
+    return Launch(make_ticket(options, options.command, planned=False), spec, tracepoints)
+
+
+def _environment_as_given() -> dict[str, str]:
+    """In the C locale Python sets LC_CTYPE for itself, which the command must not inherit."""
+    environ = dict(os.environ)
+    with open("/proc/self/environ", "rb") as original:
+        if environ.get("LC_CTYPE") == "C.UTF-8" and b"\0LC_CTYPE=" not in b"\0" + original.read():
+            del environ["LC_CTYPE"]
+    return environ
+
+
+def _become(command: Command) -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvpe(command.argv[0], command.argv, command.env)

@@ -1,0 +1,90 @@
+"""`dsdebug from_editor NAME`: the launcher of a job that F5 starts. The adapter runs it; users do not.
+
+The launch arrives over a socket, so none of the user's text passes through a terminal's shell. The
+socket is also a lifeline: when the editor goes, the job ends.
+"""
+
+import asyncio
+import os
+import socket
+import sys
+from dataclasses import replace
+
+from dsdebug.cli import exec as exec_command
+from dsdebug.cli import run as run_command
+from dsdebug.cli.launching import Launch, see_through
+from dsdebug.errors import UserError
+from dsdebug.job import linux
+from dsdebug.job.front import Front
+from dsdebug.job.peer import Peer
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.launch.flags import parse_with
+
+
+def main(argv: list[str]) -> int:
+    connection = socket.socket(socket.AF_UNIX)
+    if connection.connect_ex(f"\0{argv[0]}") or linux.peer_identity(connection)[1] != os.getuid():
+        raise UserError("the debug session that this command belongs to has ended. Press F5 again.")
+    return asyncio.run(_launch_for(connection))
+
+
+async def _launch_for(connection: socket.socket) -> int:
+    editor = await Peer.connect(sock=connection)
+    try:
+        launch = _prepare(await editor.call("launch"))
+        status = await see_through(launch, lambda front: _tie(front, editor, launch.ticket.job))
+        status = 128 - status if status < 0 else status
+        editor.notify("finished", status=status)
+    except (UserError, CallError) as error:
+        editor.notify("refused", reason=str(error))
+        raise UserError(error) from None
+    finally:
+        editor.close()
+        await editor.closed
+    return status
+
+
+def _tie(front: Front, editor: Peer, job: str) -> None:
+    def stop(_: object = None) -> None:
+        front.stop()
+
+    editor.closed.add_done_callback(stop)
+    editor.handlers = {"stop": stop, "let_go": lambda: editor.closed.remove_done_callback(stop)}
+    editor.notify("started", job=job)
+
+
+def _prepare(request: Json) -> Launch:
+    try:
+        os.chdir(request["cwd"])
+        for name, value in {**request["env"], "PWD": request["cwd"]}.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot set the job's cwd and env: {error}") from None
+    python = request["python"] or sys.executable
+    _put_on_path(os.path.dirname(python))
+    if request["command"]:
+        launch = exec_command.prepare(exec_command.parse([*request["options"], "--", *request["command"]]))
+    else:
+        words = [*request["options"], "--", request["script"], *request["args"]]
+        options = parse_with(run_command.make_parser(), words)
+        if (options.script, options.in_process, options.tracepoints) != (request["script"], False, None):
+            raise UserError(
+                '"launcherArgs" takes only deepspeed\'s flags, one word to each string: ["--num_gpus", "2"]. '
+                'The script goes in "program", and its own flags in "args".'
+            )
+        launch = run_command.prepare(options, python)
+    no_debug = request["no_debug"]
+    ticket = launch.ticket._replace(wait=True, lift_timeouts=not no_debug, no_debug=no_debug)
+    several = len(launch.spec.commands) > 1
+    spec = replace(launch.spec, owned=True, announces_wait=False, label_output=several)
+    return replace(launch, ticket=ticket, spec=spec)
+
+
+def _put_on_path(folder: str) -> None:
+    """As activating the environment would: DeepSpeed needs its ninja, and a script its launchers."""
+    path = os.environ.get("PATH", os.defpath)
+    if folder and folder not in path.split(os.pathsep):
+        os.environ["PATH"] = folder + os.pathsep + path

@@ -1,0 +1,88 @@
+"""The options that `run` and `exec` share."""
+
+import argparse
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from dsdebug.debug.tracepoint_options import add_tracepoint_options
+from dsdebug.diagnose.secrets import redact_argv
+from dsdebug.errors import UserError
+from dsdebug.job import registry
+from dsdebug.job.ticket import DEFAULT_HANG_AFTER, DEFAULT_HOLD_LIMIT, Ticket
+
+_COMMAND_LENGTH = 300
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--wait", action="store_true", help="ranks wait for a debugger before the script's first line")
+    add(
+        "--listen",
+        type=_port,
+        metavar="PORT",
+        help="each rank opens a stock debugpy listener on 127.0.0.1, at PORT + local rank",
+    )
+    add_tracepoint_options(parser)
+    add("--hold-on-error", action="store_true", help="a rank that raises waits for a debugger")
+    add(
+        "--hold-limit",
+        type=_seconds,
+        default=DEFAULT_HOLD_LIMIT,
+        metavar="SECONDS",
+        help="how long --hold-on-error and breakpoint() wait for a debugger (%(default)g)",
+    )
+    add(
+        "--hang-after",
+        type=_seconds,
+        default=DEFAULT_HANG_AFTER,
+        metavar="SECONDS",
+        help="warn, without killing, when the job has been stuck this long (%(default)g)",
+    )
+    add("--report", metavar="FILE", help="also write the findings as JSON")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def make_ticket(options: argparse.Namespace, command: Sequence[str], *, planned: bool) -> Ticket:
+    if options.tracepoints and (options.wait or options.listen):
+        raise UserError("--at is itself the job's debugger, so it cannot go with --wait or --listen.")
+    debugpy = find_spec("debugpy")
+    return Ticket(
+        job=registry.new_job_id(),
+        command=" ".join(shlex.join(redact_argv(command)).split())[:_COMMAND_LENGTH],
+        runtime=os.path.abspath(chosen) if (chosen := os.environ.get(registry.FOLDER_VARIABLE)) else None,
+        debugpy=os.path.dirname(debugpy.origin) if debugpy and debugpy.origin else None,
+        planned=planned,
+        wait=options.wait or bool(options.tracepoints),
+        listen=options.listen,
+        hold_on_error=options.hold_on_error,
+        hold_limit=options.hold_limit,
+        hang_after=options.hang_after,
+        lift_timeouts=options.wait or options.hold_on_error or options.listen is not None,
+    )
+
+
+def report_file(options: argparse.Namespace) -> str | None:
+    """Checked now, since the job may run for days before it is written."""
+    if options.report is None:
+        return None
+    path: str = os.path.abspath(options.report)
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
+        raise UserError(f"cannot write the report {options.report}: it must be a file in a writable folder.")
+    return path

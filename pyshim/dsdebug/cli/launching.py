@@ -1,0 +1,94 @@
+"""Sees a launch through, for `run`, `exec` and F5 alike."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from dsdebug.debug.tracepoint_options import Tracepoint
+from dsdebug.errors import UserError
+from dsdebug.job.front import Front, leave_as
+from dsdebug.job.spec import JobSpec
+from dsdebug.job.ticket import Ticket, with_hook
+from dsdebug.launch.plan import LaunchPlan
+from dsdebug.rank import debugpy_api
+
+
+@dataclass(frozen=True)
+class Launch:
+    ticket: Ticket
+    spec: JobSpec  # Its commands' environments do not have the hook yet.
+    tracepoints: list[Tracepoint] = field(default_factory=list)
+    plan: LaunchPlan | None = None  # It keeps the job's port.
+
+
+def launch_and_wait(launch: Launch) -> int:
+    return leave_as(asyncio.run(see_through(launch)))
+
+
+async def see_through(launch: Launch, on_start: Callable[[Front], None] = lambda _: None) -> int:
+    """The job's status: -N for signal N."""
+    launch = _under_stock_debugger(launch)
+    ticket = launch.ticket
+    if ticket.listen is not None:
+        _announce_ports(ticket.listen, launch.plan)
+    commands = [
+        replace(command, env=with_hook(command.env, ticket, through_shells=not ticket.planned))
+        for command in launch.spec.commands
+    ]
+    front = Front(ticket, replace(launch.spec, commands=commands))
+    with debugpy_api.children_untouched(), pid_file(launch.plan):
+        await front.start()
+        debugpy_api.spare_from_stock(front.supervisor_pid)
+        on_start(front)
+        if not launch.tracepoints:
+            return await front.wait()
+        from dsdebug.debug.tracepoints import printing
+
+        async with printing(ticket.job, launch.tracepoints):
+            return await front.wait()
+
+
+def _under_stock_debugger(launch: Launch) -> Launch:
+    """Each rank joins the stock session that debugs us, as a session of its own."""
+    session = debugpy_api.stock_session()
+    if session is None or launch.ticket.wait or launch.ticket.listen is not None:
+        return launch
+    ticket, spec = launch.ticket._replace(lift_timeouts=True), replace(launch.spec, stock_debugger=session)
+    return replace(launch, ticket=ticket, spec=spec)
+
+
+def _announce_ports(first: int, plan: LaunchPlan | None) -> None:
+    ports = range(first, first + (len(plan.ranks) if plan and plan.ranks else 1))
+    for port in ports:
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except (OSError, OverflowError) as error:
+            raise UserError(f"--listen needs port {port}, which cannot be had: {error}") from None
+    print(
+        f"dsdebug: each rank listens for debugpy on 127.0.0.1, at port {first} + its local rank.\n"
+        "  Any local user can connect to such a port, and run code as you.",
+        file=sys.stderr,
+    )
+
+
+@contextlib.contextmanager
+def pid_file(plan: LaunchPlan | None) -> Iterator[None]:
+    path = plan.pid_file if plan else None
+    if path is None:
+        yield
+        return
+    print(f"launcher pid: {os.getpid()}", flush=True)
+    try:
+        with open(path, "w", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o644)) as file:
+            file.write(str(os.getpid()))
+    except OSError as error:
+        raise UserError(f"--save_pid cannot write {path}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(path)

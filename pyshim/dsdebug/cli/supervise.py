@@ -1,0 +1,18 @@
+"""`dsdebug supervise [CHANNEL]`: a job's supervisor. Our own processes start it; users do not."""
+
+import asyncio
+import os
+
+from dsdebug.job.supervisor import Supervisor, supervise_launch
+from dsdebug.job.ticket import read_ticket
+
+
+def main(argv: list[str]) -> int:
+    if argv:
+        asyncio.run(supervise_launch(int(argv[0])))
+    elif os.fork() == 0:  # A rank started us, and must not find a child that it does not know.
+        os.setsid()
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        os.chdir("/")
+        asyncio.run(Supervisor(read_ticket(os.environ)).watch())
+    return 0

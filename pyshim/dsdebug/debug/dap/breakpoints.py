@@ -1,0 +1,96 @@
+"""The editor's breakpoints: each applies to every rank, and shows as the ranks placed it."""
+
+import itertools
+import os
+from collections.abc import Callable
+
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.debug.group import Group
+from dsdebug.job.peer import Handlers
+from dsdebug.job.protocol import Json
+
+FILTERS = [
+    {"filter": "raised", "label": "Raised Exceptions", "default": False},
+    {"filter": "uncaught", "label": "Uncaught Exceptions", "default": True},
+    {"filter": "userUnhandled", "label": "User Uncaught Exceptions", "default": False},
+    {
+        "filter": "nan",
+        "label": "NaN or Inf in the loss or gradients",
+        "description": "Stops the first rank whose loss or gradient norm is not finite.",
+        "default": False,
+    },
+]
+_FIELDS = ("line", "name", "condition", "hitCondition", "logMessage")
+_PLACING_SECONDS = 3.0
+
+
+class Breakpoints:
+    def __init__(self, channel: Channel, group: Group, is_live: Callable[[], bool]) -> None:
+        """Ranks hear of breakpoints only once `is_live`, since the first settings let a waiting job start."""
+        self._channel = channel
+        self._group = group
+        self._is_live = is_live
+        self._ids = itertools.count(1)
+        self._shown: dict[int, Json] = {}
+        self._unanswered: set[int] = set()
+        self.requests: Handlers = {
+            "setBreakpoints": self._set_lines,
+            "setFunctionBreakpoints": self._set_functions,
+            "setExceptionBreakpoints": self._set_filters,
+        }
+
+    def on_placed(self, placed: Json) -> None:
+        for key, place in placed.items():
+            if shown := self._shown.get(int(key)):
+                now = {
+                    "id": shown["id"],
+                    **{name: value for name, value in place.items() if value is not None},
+                }
+                if now != shown:
+                    self._shown[shown["id"]] = now
+                    if shown["id"] not in self._unanswered:
+                        self._channel.event("breakpoint", reason="changed", breakpoint=now)
+
+    async def _set_lines(self, arguments: Json) -> Json:
+        path, files = arguments["source"].get("path"), self._group.settings.breakpoints
+        wanted = arguments.get("breakpoints") or []
+        if not path:
+            unplaced = {"verified": False, "message": "This source is not a file."}
+            return {"breakpoints": [unplaced] * len(wanted)}
+        files[path] = points = self._number(wanted, files.get(path, []))
+        return await self._publish(points, verified=os.path.exists(path))
+
+    async def _set_functions(self, arguments: Json) -> Json:
+        settings = self._group.settings
+        settings.functions = self._number(arguments.get("breakpoints") or [], settings.functions)
+        return await self._publish(settings.functions, verified=True)
+
+    async def _set_filters(self, arguments: Json) -> None:
+        self._group.settings.filters = list(map(str, arguments["filters"]))
+        await self._publish([], verified=True)
+
+    def _number(self, wanted: list[Json], before: list[Json]) -> list[Json]:
+        """One that has not changed keeps its id."""
+        known = {tuple(map(point.get, _FIELDS)): point["id"] for point in before}
+        points = []
+        for point in wanted:
+            fields = {name: point[name] for name in _FIELDS if point.get(name) not in (None, "")}
+            if not isinstance(fields.get("line"), int) and not isinstance(fields.get("name"), str):
+                raise ValueError("a breakpoint needs a line or a name")
+            points.append(
+                {**fields, "id": known.pop(tuple(map(fields.get, _FIELDS)), None) or next(self._ids)}
+            )
+        for dropped in known.values():
+            self._shown.pop(dropped, None)
+        return points
+
+    async def _publish(self, points: list[Json], *, verified: bool) -> Json:
+        ids = [point["id"] for point in points]
+        for point in points:
+            line = {"line": point["line"]} if "line" in point else {}
+            self._shown.setdefault(point["id"], {"id": point["id"], "verified": verified, **line})
+        if self._is_live():
+            self._unanswered.update(ids)
+            await self._group.applied(self._group.publish(), _PLACING_SECONDS)
+            self._unanswered.difference_update(ids)
+        return {"breakpoints": [self._shown.get(number, {"id": number, "verified": False}) for number in ids]}

@@ -1,0 +1,110 @@
+"""DAP messages over this process's stdio."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from dsdebug.errors import UserError
+from dsdebug.job.output import write_all
+from dsdebug.job.protocol import MAX_MESSAGE_BYTES, Json
+
+_MAX_HEADER_BYTES = 1024
+
+
+def read_message(stream: BinaryIO) -> Json | None:
+    """None at the end of the stream. Raises ValueError for what is not DAP."""
+    length = None
+    while (line := stream.readline(_MAX_HEADER_BYTES)) not in (b"\r\n", b"\n"):
+        if not line:
+            return None
+        name, colon, value = line.partition(b":")
+        if not colon or not line.endswith(b"\n"):
+            raise ValueError(f"{line[:40]!r} is not a header")
+        if name.strip().lower() == b"content-length":
+            length = int(value)
+    if length is None or not 0 <= length <= MAX_MESSAGE_BYTES:
+        raise ValueError(f"a message needs a Content-Length of at most {MAX_MESSAGE_BYTES >> 20} MiB")
+    content = stream.read(length)
+    if len(content) < length:
+        return None
+    try:
+        message = json.loads(content)
+    except RecursionError:
+        raise ValueError("a message nests too deeply") from None
+    if not isinstance(message, dict):
+        raise ValueError("a message must be a JSON object")
+    return message
+
+
+class Channel:
+    """Writes block, so an editor that stops reading holds up this adapter and nothing else."""
+
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb")
+        self._output = os.dup(1)
+        os.dup2(2, 1)  # A stray print must not break the protocol.
+        self._seqs = itertools.count(1)
+        self._responses: dict[int, asyncio.Future[Json]] = {}
+        self.closed = asyncio.Event()
+        self.problem: str | None = None
+
+    def listen(self, on_request: Callable[[Json], None]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def read() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                try:
+                    while (message := read_message(self._input)) is not None:
+                        loop.call_soon_threadsafe(self._receive, message, on_request)
+                except (ValueError, OSError) as error:
+                    self.problem = f"the editor sent a broken message: {error}"
+                    print(f"dsdebug: {self.problem}", file=sys.stderr)
+                loop.call_soon_threadsafe(self.closed.set)
+
+        threading.Thread(target=read, daemon=True).start()
+
+    def event(self, event: str, /, **body: Any) -> None:
+        self._send({"type": "event", "event": event, "body": body})
+
+    def say(self, text: str, category: str = "console") -> None:
+        self.event("output", category=category, output=f"dsdebug: {text}\n")
+
+    def respond(self, request: Json, body: Json | None) -> None:
+        self._send({**_response_to(request), "success": True, "body": body or {}})
+
+    def refuse(self, request: Json, message: str, *, show: bool = False) -> None:
+        # As a variable, since editors expand the braces of a format.
+        error = {"id": 1, "format": "{_reason}", "variables": {"_reason": message}, "showUser": show}
+        self._send({**_response_to(request), "success": False, "message": message, "body": {"error": error}})
+
+    async def request(self, command: str, arguments: Json) -> Json:
+        seq = self._send({"type": "request", "command": command, "arguments": arguments})
+        response = await self._responses.setdefault(seq, asyncio.Future())
+        if not response.get("success"):
+            raise UserError(f"the editor refused {command}: {response.get('message')}")
+        return response.get("body") or {}
+
+    def _receive(self, message: Json, on_request: Callable[[Json], None]) -> None:
+        if message.get("type") == "request":
+            on_request(message)
+        elif isinstance(seq := message.get("request_seq"), int):
+            if (waiter := self._responses.pop(seq, None)) and not waiter.done():
+                waiter.set_result(message)
+
+    def _send(self, message: Json) -> int:
+        content = json.dumps({"seq": (seq := next(self._seqs)), **message}).encode()
+        try:
+            write_all(self._output, b"Content-Length: %d\r\n\r\n%s" % (len(content), content))
+        except OSError:
+            self.closed.set()
+        return seq
+
+
+def _response_to(request: Json) -> Json:
+    return {"type": "response", "request_seq": request.get("seq", 0), "command": request.get("command", "")}

@@ -1,0 +1,150 @@
+"""Expressions from the console, Watch and hovers: on one rank or, after `@`, on several."""
+
+import asyncio
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+from dsdebug.debug import across
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.debug.dap.references import Reference, References
+from dsdebug.debug.group import Group
+from dsdebug.debug.model import Thread, response_body
+from dsdebug.errors import UserError
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.rankset import name_ranks
+
+# After this long the answers so far are shown, and the editor offers to cancel the rest.
+SLOW_SECONDS = 3.0
+
+
+class Console:
+    def __init__(self, channel: Channel, group: Group, references: References) -> None:
+        self._channel = channel
+        self._group = group
+        self._references = references
+        self._progress_ids = itertools.count(1)
+        self._slow: dict[str, Collection[asyncio.Future[Any]]] = {}
+        self._late: set[asyncio.Future[None]] = set()
+        self.shows_progress = False
+
+    async def evaluate(self, arguments: Json) -> Json:
+        frame = None if arguments.get("frameId") is None else self._references.find(arguments["frameId"])
+        if prefixed := across.split_prefix(arguments["expression"]):
+            return await self._evaluate_across(*prefixed, arguments.get("context") or "repl", frame)
+        try:
+            return await (
+                self._evaluate_in(frame, arguments) if frame else self._evaluate_globally(arguments)
+            )
+        except CallError as error:
+            raise CallError(across.plain_refusal(str(error))) from None
+
+    def cancel(self, progress_id: str | None) -> None:
+        """Cancels slow expressions: one, or with None all."""
+        for name, tasks in self._slow.items():
+            if progress_id in (None, name):
+                for task in tasks:
+                    task.cancel()
+
+    async def _evaluate_globally(self, arguments: Json) -> Json:
+        member = next(filter(self._group.is_debugged, self._group.ranks.values()), None)
+        if member is None:
+            raise UserError("no rank is being debugged.")
+        return response_body(
+            await member.call("request", command="evaluate", arguments=arguments, thread=None)
+        )
+
+    async def _evaluate_in(self, frame: Reference, arguments: Json) -> Json:
+        thread = frame.thread
+        task = asyncio.ensure_future(thread.request("evaluate", {**arguments, "frameId": frame.theirs}))
+        try:
+            if (await asyncio.wait([task], timeout=SLOW_SECONDS))[1]:
+                await self._offer_cancel([task], thread.name)
+            return self._references.renumbered(thread, await task)
+        except asyncio.CancelledError:
+            task.cancel()
+            thread.member.tell("cancel", thread=thread.key)
+            raise
+
+    async def _evaluate_across(
+        self, ranks: frozenset[int] | None, expression: str, context: str, frame: Reference | None
+    ) -> Json:
+        threads, answers = self._choose(ranks, frame.thread if frame else None)
+        tasks = across.start_evaluating(self._group, threads, expression, context, frame and frame.frame)
+        try:
+            if tasks:
+                await asyncio.wait(tasks.values(), timeout=SLOW_SECONDS)
+        except asyncio.CancelledError:
+            for task in tasks.values():
+                task.cancel()
+            raise
+        slow = {rank: task for rank, task in tasks.items() if not task.done()}
+        for rank, task in tasks.items():
+            answers[rank] = across.Answer("(still running)", failed=True) if rank in slow else task.result()
+        if slow:
+            self._late.add(late := asyncio.ensure_future(self._show_late(slow, expression)))
+            late.add_done_callback(self._late.discard)
+        return self._present(answers, "\n" if context == "repl" else "  |  ", threads)
+
+    def _choose(
+        self, ranks: frozenset[int] | None, focus: Thread | None
+    ) -> tuple[list[Thread], dict[int, across.Answer]]:
+        """The thread to ask on each rank that is stopped, and why the others have no answer."""
+        group, members = self._group, self._group.ranks
+        if unknown := (ranks or frozenset()) - members.keys():
+            raise UserError(f"this job has no {name_ranks(unknown)}; it has {name_ranks(members)}.")
+
+        def likeness(thread: Thread) -> tuple[bool, bool, bool]:
+            return thread is focus, focus is not None and thread.key == focus.key, thread.member.is_rank
+
+        stopped = {thread.member.rank: thread for thread in sorted(group.stopped, key=likeness)}
+        chosen = sorted(members if ranks is None else ranks)
+        excuses = {}
+        for rank in chosen:
+            if rank not in stopped:
+                member = members[rank]
+                why = "running" if group.is_debugged(member) else "not in this session"
+                excuses[rank] = across.Answer(f"({'ended' if member.has_ended else why})", failed=True)
+        return [stopped[rank] for rank in chosen if rank in stopped], excuses
+
+    def _present(self, answers: dict[int, across.Answer], separator: str, threads: list[Thread]) -> Json:
+        groups = across.folded(answers)
+        children = tuple(
+            {
+                "name": ranks,
+                "value": answer.text,
+                "variablesReference": self._references.add(Reference(answer.thread, answer.reference))
+                if answer.thread
+                else 0,
+            }
+            for ranks, answer in groups
+        )
+        return {
+            "result": separator.join(f"{ranks}: {answer.text or 'done'}" for ranks, answer in groups),
+            "variablesReference": self._references.add(Reference(threads[0], children=children))
+            if threads
+            else 0,
+        }
+
+    async def _show_late(self, tasks: dict[int, asyncio.Task[across.Answer]], expression: str) -> None:
+        await self._offer_cancel(tasks.values(), name_ranks(tasks))
+        cancelled = across.Answer("(cancelled)", failed=True)
+        answers = {rank: cancelled if task.cancelled() else task.result() for rank, task in tasks.items()}
+        for ranks, answer in across.folded(answers):
+            self._channel.event(
+                "output", category="console", output=f"{expression} | {ranks}: {answer.text}\n"
+            )
+
+    async def _offer_cancel(self, tasks: Collection[asyncio.Future[Any]], who: str) -> None:
+        """Returns when the tasks have ended, one way or the other."""
+        self._slow[name := str(next(self._progress_ids))] = tasks
+        if self.shows_progress:
+            self._channel.event(
+                "progressStart", progressId=name, title=f"Evaluating on {who}", cancellable=True
+            )
+        try:
+            await asyncio.wait(tasks)
+        finally:
+            del self._slow[name]
+            if self.shows_progress:
+                self._channel.event("progressEnd", progressId=name)

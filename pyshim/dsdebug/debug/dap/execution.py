@@ -1,0 +1,92 @@
+"""The requests that move ranks."""
+
+import asyncio
+from functools import partial
+
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.debug.dap.threads import ThreadList
+from dsdebug.debug.group import Group
+from dsdebug.debug.model import Thread, response_body
+from dsdebug.errors import UserError
+from dsdebug.job.peer import Handlers
+from dsdebug.job.protocol import Json
+from dsdebug.rankset import name_ranks
+
+_SILENT_PAUSE_SECONDS = 5.0
+
+
+class Execution:
+    def __init__(self, channel: Channel, group: Group, threads: ThreadList) -> None:
+        self._channel = channel
+        self._group = group
+        self._threads = threads
+        self._targets: list[Json] = []
+        self.requests: Handlers = {
+            "continue": self._continue,
+            "pause": self._pause,
+            "gotoTargets": self._goto_targets,
+            "goto": self._goto,
+            **{how: partial(self._step, how) for how in ("next", "stepIn", "stepOut")},
+        }
+
+    def _continue(self, arguments: Json) -> Json:
+        if arguments.get("singleThread"):
+            thread = self._threads.awaited = self._threads.find(arguments)
+            self._group.move(thread, "continue")
+            return {"allThreadsContinued": False}
+        stopped = self._group.stopped
+        if stopped:
+            self._channel.event(
+                "continued", threadId=self._threads.id_of(stopped[0]), allThreadsContinued=True
+            )
+        self._threads.awaited, self._threads.announces_resumes = None, False
+        self._group.resume_all()
+        self._threads.announces_resumes = True
+        return {"allThreadsContinued": True}
+
+    def _step(self, how: str, arguments: Json) -> None:
+        thread = self._stopped_thread(arguments)
+        self._threads.awaited = thread
+        if arguments.get("singleThread"):
+            self._group.move(thread, how)
+        else:
+            self._group.step(thread, how)
+
+    def _stopped_thread(self, arguments: Json) -> Thread:
+        thread = self._threads.find(arguments)
+        if thread.stop is None:
+            raise UserError(f"{thread.name} is running. Pause it first.")
+        return thread
+
+    def _pause(self, arguments: Json) -> None:
+        asked = {thread: thread.moves for thread in self._group.pause()}
+        named = (thread for thread in asked if self._threads.id_of(thread) == arguments.get("threadId"))
+        self._threads.awaited = next(named, None)
+        asyncio.get_running_loop().call_later(_SILENT_PAUSE_SECONDS, self._explain_silence, asked)
+
+    def _explain_silence(self, asked: dict[Thread, int]) -> None:
+        silent = [
+            thread.member.rank
+            for thread, moves in asked.items()
+            if thread.moves == moves and thread.is_stepping and thread.stop is None
+        ]
+        if silent:
+            self._channel.say(
+                f"{name_ranks(silent)} cannot pause yet: native code holds the GIL. "
+                "`dsdebug stacks` shows where.",
+                "important",
+            )
+
+    def _goto_targets(self, arguments: Json) -> Json:
+        self._targets.append({"source": arguments["source"], "line": arguments["line"]})
+        label = f"line {arguments['line']}"
+        return {"targets": [{"id": len(self._targets), "label": label, "line": arguments["line"]}]}
+
+    async def _goto(self, arguments: Json) -> None:
+        thread = self._stopped_thread(arguments)
+        if thread.stop and thread.stop.is_frozen:
+            raise UserError(f"{thread.name} is inside a call, and cannot jump.")
+        targets = await thread.request("gotoTargets", self._targets[arguments["targetId"] - 1])
+        self._threads.awaited = thread
+        jump = {"threadId": 0, "targetId": targets["targets"][0]["id"]}
+        response_body(await thread.member.call("request", command="goto", arguments=jump, thread=thread.key))

@@ -1,0 +1,71 @@
+"""The requests that look into a stopped thread."""
+
+from functools import partial
+
+from dsdebug.debug.dap.references import Reference, References
+from dsdebug.debug.dap.threads import ThreadList
+from dsdebug.debug.model import response_body
+from dsdebug.errors import UserError
+from dsdebug.job.peer import Handlers
+from dsdebug.job.protocol import Json
+
+
+class Inspection:
+    def __init__(self, threads: ThreadList, references: References) -> None:
+        self._threads = threads
+        self._references = references
+        self.requests: Handlers = {
+            "stackTrace": self._stack_trace,
+            "scopes": partial(self._list, "scopes", "frameId"),
+            "variables": partial(self._list, "variables", "variablesReference"),
+            "setVariable": partial(self._assign, "setVariable", "variablesReference"),
+            "setExpression": partial(self._assign, "setExpression", "frameId"),
+            "completions": self._completions,
+            "exceptionInfo": self._exception_info,
+            "source": self._source,
+        }
+
+    async def _stack_trace(self, arguments: Json) -> Json:
+        thread = self._threads.find(arguments)
+        frames = await thread.frames()
+        start, levels = arguments.get("startFrame") or 0, arguments.get("levels") or len(frames)
+        shown = [
+            {
+                **frame,
+                "id": self._references.add(Reference(thread, frame["id"], frame)),
+                "source": self._references.source(thread.member, frame["source"]),
+            }
+            for frame in frames[start : start + levels]
+        ]
+        return {"stackFrames": shown, "totalFrames": len(frames)}
+
+    async def _list(self, command: str, key: str, arguments: Json) -> Json:
+        reference = self._references.find(arguments[key])
+        if reference.children is not None:
+            return {command: reference.children}
+        body = await reference.thread.request(command, {**arguments, key: reference.theirs})
+        return {command: [self._references.renumbered(reference.thread, item) for item in body[command]]}
+
+    async def _assign(self, command: str, key: str, arguments: Json) -> Json:
+        reference = self._references.find(arguments.get(key, 0))
+        if reference.children is not None:
+            raise UserError("assign on several ranks in the console: @all name = value")
+        body = await reference.thread.request(command, {**arguments, key: reference.theirs})
+        return self._references.renumbered(reference.thread, body)
+
+    async def _completions(self, arguments: Json) -> Json:
+        if arguments.get("frameId") is None:
+            return {"targets": []}
+        reference = self._references.find(arguments["frameId"])
+        return await reference.thread.request("completions", {**arguments, "frameId": reference.theirs})
+
+    async def _exception_info(self, arguments: Json) -> Json:
+        thread = self._threads.find(arguments)
+        if thread.stop and (said := thread.stop.said).get("explained"):  # A stop of ours, with no exception.
+            return {"exceptionId": said["text"], "description": said["description"], "breakMode": "always"}
+        return await thread.request("exceptionInfo", arguments)
+
+    async def _source(self, arguments: Json) -> Json:
+        member, theirs = self._references.find_source(arguments.get("sourceReference", 0))
+        request = {"command": "source", "arguments": {"sourceReference": theirs}, "thread": None}
+        return response_body(await member.call("request", **request))

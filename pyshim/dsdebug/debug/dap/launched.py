@@ -1,0 +1,121 @@
+"""A job that the session started: the adapter's end of `dsdebug from_editor`."""
+
+import asyncio
+import codecs
+import os
+import socket
+import subprocess
+
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.errors import UserError
+from dsdebug.install import own_command
+from dsdebug.job import linux
+from dsdebug.job.peer import Peer
+from dsdebug.job.protocol import MAX_MESSAGE_BYTES, Json
+
+_TERMINAL_SECONDS = 60.0
+_STOP_SECONDS = 20.0
+
+
+class LaunchedJob:
+    def __init__(self, channel: Channel, request: Json, console: str, title: str) -> None:
+        self._channel = channel
+        self._request = request
+        self._console = console
+        self._title = title
+        self._launcher: asyncio.Future[Peer] = asyncio.Future()
+        self._job: asyncio.Future[str] = asyncio.Future()
+        self._output: asyncio.Future[object] | None = None
+        self._status = 1
+
+    @property
+    def uses_terminal(self) -> bool:
+        return self._console != "internalConsole"
+
+    async def start(self) -> str:
+        """The job's id, once it runs."""
+        # An abstract socket leaves no file behind. Anyone can reach one, so both ends check the other's uid.
+        name = f"dsdebug-{os.urandom(8).hex()}"
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"\0{name}")
+        server = await asyncio.start_unix_server(self._accept, sock=listener, limit=MAX_MESSAGE_BYTES)
+        try:
+            await asyncio.wait_for(
+                self._run_launcher([*own_command(), "from_editor", name]), _TERMINAL_SECONDS
+            )
+        except asyncio.TimeoutError:
+            raise UserError(
+                f"the terminal did not start the job in {_TERMINAL_SECONDS:g} s. See what it shows, or set "
+                '"console" to "internalConsole".'
+            ) from None
+        finally:
+            server.close()
+        return await self._job
+
+    async def wait(self) -> int:
+        """The job's exit status, once all its output has been shown."""
+        await asyncio.shield(self._launcher.result().closed)
+        if self._output:
+            await asyncio.wait([self._output], timeout=_STOP_SECONDS)
+        return self._status
+
+    async def stop(self) -> None:
+        if self._launcher.done() and not self._launcher.cancelled():
+            launcher = self._launcher.result()
+            launcher.notify("stop")
+            if not self._job.done() or self._job.cancelled():
+                launcher.close()
+            await asyncio.wait([launcher.closed], timeout=_STOP_SECONDS)
+
+    async def let_go(self) -> None:
+        """The job runs on in its terminal, after this adapter has gone."""
+        await asyncio.wait([self._launcher.result().call("let_go")], timeout=_STOP_SECONDS)
+
+    async def _run_launcher(self, command: list[str]) -> None:
+        if self.uses_terminal:
+            kind = self._console.removesuffix("Terminal")
+            arguments = {"kind": kind, "title": self._title, "cwd": self._request["cwd"], "args": command}
+            await self._channel.request("runInTerminal", arguments)
+            await asyncio.shield(self._launcher)
+            return
+        # In a session of its own, so that what ends the editor reaches it as a closed lifeline.
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        shown = (self._show(process.stdout, "stdout"), self._show(process.stderr, "stderr"), process.wait())
+        self._output = output = asyncio.ensure_future(asyncio.gather(*shown))
+        await asyncio.wait([self._launcher, output], return_when=asyncio.FIRST_COMPLETED)
+        if not self._launcher.done():
+            raise UserError(f"the launcher ended at once, with status {process.returncode}. See its output.")
+
+    async def _show(self, stream: asyncio.StreamReader | None, category: str) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        while stream and (data := await stream.read(1 << 16)):
+            self._channel.event("output", category=category, output=decoder.decode(data))
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._launcher.done() or linux.peer_identity(writer.get_extra_info("socket"))[1] != os.getuid():
+            writer.close()
+            return
+        handlers = {
+            "launch": lambda: self._request,
+            "started": lambda job: self._job.set_result(job),
+            "refused": self._refuse,
+            "finished": self._finish,
+        }
+        launcher = Peer(reader, writer, handlers)
+        launcher.closed.add_done_callback(
+            lambda _: self._refuse("the launcher ended before the job started.")
+        )
+        self._launcher.set_result(launcher)
+
+    def _refuse(self, reason: str) -> None:
+        if not self._job.done():
+            self._job.set_exception(UserError(reason))
+
+    def _finish(self, status: int) -> None:
+        self._status = status

@@ -1,0 +1,92 @@
+"""Tells the editor what happens in the group."""
+
+import asyncio
+from collections.abc import Callable
+
+from dsdebug.debug.dap.breakpoints import Breakpoints
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.debug.dap.threads import ThreadList
+from dsdebug.debug.group import Group, Observer
+from dsdebug.debug.model import Member, Thread
+from dsdebug.debug.settings import Settings
+from dsdebug.diagnose.classify import exit_finding, is_follow_on
+from dsdebug.job.client import Host
+from dsdebug.job.evidence import read_exception
+from dsdebug.job.protocol import Json
+
+_REDRAW_SECONDS = 0.1
+
+
+class News(Observer):
+    def __init__(self, channel: Channel, on_last_host: Callable[[], None]) -> None:
+        self._channel = channel
+        self._on_last_host = on_last_host
+        self._told: set[tuple[Member, str]] = set()
+        self._mid_line: set[Member] = set()
+        self._redraw: asyncio.TimerHandle | None = None
+        self._has_failure = False
+        self.group = Group(Settings(interactive=True), self)
+        self.threads = ThreadList(channel, self.group)
+        self.breakpoints = Breakpoints(channel, self.group, lambda: self.group.settings.version > 0)
+        self.console_shows_job_output = False
+
+    def on_member(self, member: Member) -> None:
+        self.threads.review(member)
+        self._ranks_changed()
+        if member.problem:
+            self._tell_once(member, f"{member.name} cannot be debugged, and runs on: {member.problem}")
+        if member.is_rank and member.about["state"] == "failed":
+            self._has_failure = True
+            if self.group.stopped:
+                death = exit_finding(member.about["status"] or 1, [member.rank]).summary
+                self._tell_once(member, f"{death} The others stay until you continue.")
+
+    def on_stop(self, thread: Thread) -> None:
+        assert thread.stop
+        if uncaught := thread.stop.said.get("uncaught"):
+            if self._has_failure and is_follow_on(read_exception(uncaught)):
+                self.threads.announces_resumes = False
+                self.group.move(thread, "continue")  # Another rank's death caused it: nothing to see.
+                self.threads.announces_resumes = True
+                return
+            self._has_failure = self._has_failure or thread.is_rank_main
+        self.threads.on_stop(thread)
+        self._ranks_changed()
+
+    def on_resume(self, thread: Thread) -> None:
+        self.threads.on_resume(thread)
+        self._ranks_changed()
+
+    def on_output(self, member: Member, category: str, text: str) -> None:
+        if len(self.group.ranks) > 1 and category in ("stdout", "stderr") and text:
+            label = f"[{member.name}] "
+            labelled = "".join(label + line for line in text.splitlines(keepends=True))
+            text = labelled.removeprefix(label) if member in self._mid_line else labelled
+            (self._mid_line.discard if text.endswith("\n") else self._mid_line.add)(member)
+        self._channel.event("output", category=category or "console", output=text)
+
+    def on_placed(self, member: Member, breakpoints: Json) -> None:
+        self.breakpoints.on_placed(breakpoints)
+
+    def on_findings(self, findings: list[Json], text: str) -> None:
+        self._channel.event("dsdebug/findings", findings=findings, text=text)
+        if not self.console_shows_job_output:
+            self._channel.event("output", category="stderr", output=f"{text}\n")
+
+    def on_host_gone(self, host: Host, reason: str | None) -> None:
+        if reason:
+            self._channel.say(reason, "important")
+        if not self.group.hosts:
+            self._on_last_host()
+
+    def _tell_once(self, member: Member, text: str) -> None:
+        if (member, text) not in self._told:
+            self._told.add((member, text))
+            self._channel.say(text, "important")
+
+    def _ranks_changed(self) -> None:
+        def announce() -> None:
+            self._redraw = None
+            self._channel.event("dsdebug/ranksChanged")
+
+        self._redraw = self._redraw or asyncio.get_running_loop().call_later(_REDRAW_SECONDS, announce)

@@ -1,0 +1,54 @@
+"""The content of the editor's Ranks view."""
+
+import os
+
+from dsdebug.debug import rules
+from dsdebug.debug.dap.threads import ThreadList
+from dsdebug.debug.group import Group
+from dsdebug.debug.model import Member, Place
+from dsdebug.job.protocol import Json
+
+
+async def describe_ranks(group: Group, threads: ThreadList) -> Json:
+    pulses = await group.pulses()
+    rows = {
+        rank: _row(group, threads, member, pulses.get(rank, {}))
+        for rank, member in sorted(group.ranks.items())
+    }
+    groups = [{"label": _label(row), "ranks": ranks} for ranks, row in rules.fold(rows, _label)]
+    return {"ranks": list(rows.values()), "groups": groups}
+
+
+def _row(group: Group, threads: ThreadList, member: Member, pulse: Json) -> Json:
+    stopped = (thread for thread in group.stopped if thread.member.rank == member.rank)
+    thread = member.main if member.main.stop else next(stopped, member.main)
+    state = "running" if member.about["state"] == "stopped" else member.about["state"]
+    place, description = pulse.get("place") and Place(*pulse["place"]), member.about["hold"]
+    if stop := thread.stop:
+        state = "waiting" if stop.is_waiting else "stopped"
+        place, description = stop.place, stop.said["description"] if stop.is_frozen else None
+    elif not member.has_ended and member.host not in group.hosts:
+        description = "out of reach"
+    return {
+        "rank": member.rank,
+        "threadId": threads.id_of(thread) if group.is_debugged(member) else None,
+        "host": member.host.name,
+        "pid": member.about["pid"],
+        "state": state,
+        "description": description or state,
+        "debugged": group.is_debugged(member),
+        "location": place._asdict() if place else None,
+        "memory": pulse.get("memory"),
+        "deviceMemory": pulse.get("device_memory"),
+        "step": pulse.get("step"),
+    }
+
+
+def _label(row: Json) -> str:
+    """Running ranks are on another line at each look, so they stay together."""
+    where = row["location"] if row["state"] != "running" else None
+    return (
+        f"{row['description']} at {os.path.basename(where['path'])}:{where['line']}"
+        if where
+        else row["description"]
+    )

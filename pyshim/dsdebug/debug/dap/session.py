@@ -1,0 +1,200 @@
+"""One debug session, from `initialize` to `disconnect`. Launch is "start a job that waits, then attach"."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import traceback
+from collections.abc import Coroutine
+from typing import Any
+
+from dsdebug.debug.dap import config
+from dsdebug.debug.dap.breakpoints import FILTERS
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.debug.dap.console import Console
+from dsdebug.debug.dap.execution import Execution
+from dsdebug.debug.dap.inspection import Inspection
+from dsdebug.debug.dap.launched import LaunchedJob
+from dsdebug.debug.dap.news import News
+from dsdebug.debug.dap.ranks_view import describe_ranks
+from dsdebug.debug.dap.references import References
+from dsdebug.debug.waits import show_waiting_ranks
+from dsdebug.errors import UserError
+from dsdebug.job import client
+from dsdebug.job.peer import Handlers
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.rankset import name_ranks
+
+_SUPPORTED = (
+    "supportsCancelRequest supportsClipboardContext supportsCompletionsRequest supportsConditionalBreakpoints "
+    "supportsConfigurationDoneRequest supportsDelayedStackTraceLoading supportsEvaluateForHovers "
+    "supportsExceptionInfoRequest supportsFunctionBreakpoints supportsGotoTargetsRequest "
+    "supportsHitConditionalBreakpoints supportsLogPoints supportsSetExpression supportsSetVariable "
+    "supportsSingleThreadExecutionRequests supportsTerminateRequest supportsValueFormattingOptions "
+    "supportTerminateDebuggee"
+)
+_ATTACH_SECONDS = 10.0
+
+
+class Session:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._news = news = News(channel, self._on_last_host)
+        self._group = news.group
+        self._client: Json = {}
+        self._launched: LaunchedJob | None = None
+        self._has_begun = False
+        self._keeps_job = False
+        self._answering: dict[object, asyncio.Task[None]] = {}
+        self._background: set[asyncio.Task[None]] = set()
+        references = References()
+        self._console = Console(channel, self._group, references)
+        self._requests: Handlers = {
+            "initialize": self._initialize,
+            "launch": self._launch,
+            "attach": self._attach,
+            "configurationDone": self._configuration_done,
+            "terminate": self._terminate,
+            "disconnect": self._disconnect,
+            "cancel": self._cancel,
+            "threads": lambda _: {"threads": news.threads.describe()},
+            "evaluate": self._console.evaluate,
+            "dsdebug/ranks": lambda _: describe_ranks(self._group, news.threads),
+            "dsdebug/focus": lambda arguments: news.threads.focus(news.threads.find(arguments)),
+            "dsdebug/addRanks": self._add_ranks,
+            **news.breakpoints.requests,
+            **Execution(channel, self._group, news.threads).requests,
+            **Inspection(news.threads, references).requests,
+        }
+
+    async def serve(self) -> None:
+        self._channel.listen(self._on_request)
+        self._in_background(show_waiting_ranks(self._group))
+        await self._channel.closed.wait()
+        if self._launched and not self._keeps_job:
+            await self._launched.stop()
+        await self._group.detach()
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.add(asyncio.ensure_future(work))
+
+    def _on_request(self, request: Json) -> None:
+        key = str(request.get("seq"))
+        task = self._answering[key] = asyncio.ensure_future(self._answer(request))
+        task.add_done_callback(lambda _: self._answering.pop(key, None))
+
+    async def _answer(self, request: Json) -> None:
+        command = str(request.get("command"))
+        begins = command in ("launch", "attach")
+        try:
+            if command not in self._requests:
+                raise UserError(f"this adapter has no request {command!r}.")
+            body = self._requests[command](request.get("arguments") or {})
+            self._channel.respond(request, await body if inspect.isawaitable(body) else body)
+        except (UserError, CallError) as error:
+            self._channel.refuse(request, f"dsdebug: {error}" if begins else str(error), show=begins)
+        except asyncio.CancelledError:
+            self._channel.refuse(request, "cancelled")
+        except Exception as error:
+            traceback.print_exc()
+            self._channel.refuse(request, f"cannot serve this {command} request: {error!r}", show=begins)
+        if command == "disconnect":
+            self._channel.closed.set()
+
+    def _initialize(self, arguments: Json) -> Json:
+        self._client = arguments
+        self._console.shows_progress = bool(arguments.get("supportsProgressReporting"))
+        return {
+            **dict.fromkeys(_SUPPORTED.split(), True),
+            "exceptionBreakpointFilters": FILTERS,
+            "completionTriggerCharacters": ["."],
+        }
+
+    def _begin(self, arguments: Json) -> None:
+        if self._has_begun:
+            raise UserError("this session has its job already.")
+        config.apply_config(self._group.settings, arguments)
+        self._has_begun = True
+
+    async def _launch(self, arguments: Json) -> None:
+        self._begin(arguments)
+        request, console = config.launch_request(arguments), config.read_console(arguments)
+        env_file = config.env_file(arguments, arguments.get("workspaceFolder") or "")
+        if env_file and not os.path.exists(env_file):
+            self._channel.say(f'the "envFile" {env_file} does not exist, so the job starts without it.')
+        if not self._client.get("supportsRunInTerminalRequest"):
+            console = "internalConsole"
+        self._launched = launched = LaunchedJob(self._channel, request, console, "DeepSpeed")
+        # What the user's expressions print would otherwise show twice there.
+        self._news.console_shows_job_output = not launched.uses_terminal
+        self._group.settings.options["isOutputRedirected"] = not launched.uses_terminal
+        job = await launched.start()
+        with contextlib.suppress(UserError):  # A command that starts no rank may have ended already.
+            await self._group.attach(await client.connect(job))
+        self._channel.event("initialized")
+        if request["no_debug"]:
+            self._group.publish()
+        self._in_background(self._end_with(launched))
+
+    async def _attach(self, arguments: Json) -> None:
+        self._begin(arguments)
+        host = await client.connect_one(config.typed(arguments, "job", str))
+        await self._group.attach(host, take_over=config.typed(arguments, "takeOver", bool, False))
+        self._channel.event("initialized")
+
+    async def _configuration_done(self, _: Json) -> None:
+        version = self._group.publish()
+        if self._launched is None:
+            await self._group.applied(version, _ATTACH_SECONDS)
+        self._in_background(self._check_chosen_ranks())
+
+    async def _check_chosen_ranks(self) -> None:
+        while not (
+            worlds := [member.about["world"] for member in self._group.members if member.about["world"]]
+        ):
+            await self._group.changed()
+        if absent := {rank for rank in self._group.settings.ranks or () if rank >= max(worlds)}:
+            has = name_ranks(range(max(worlds)))
+            self._channel.say(f'"ranks" names {name_ranks(absent)}, but the job has {has}.', "important")
+
+    async def _add_ranks(self, arguments: Json) -> None:
+        settings, added = self._group.settings, config.read_ranks(arguments.get("ranks"))
+        if unknown := (added or frozenset()) - self._group.ranks.keys():
+            raise UserError(f"this job has no {name_ranks(unknown)}; it has {name_ranks(self._group.ranks)}.")
+        settings.ranks = None if added is None or settings.ranks is None else settings.ranks | added
+        await self._group.applied(self._group.publish(), _ATTACH_SECONDS)
+
+    def _cancel(self, arguments: Json) -> None:
+        if task := self._answering.get(str(arguments.get("requestId"))):
+            task.cancel()
+        elif "requestId" not in arguments:
+            self._console.cancel(arguments.get("progressId"))
+
+    async def _terminate(self, _: Json) -> None:
+        for host in self._group.hosts:
+            host.peer.notify("stop_job")
+        if self._launched:
+            await self._launched.stop()
+
+    async def _disconnect(self, arguments: Json) -> None:
+        launched = self._launched
+        # A job whose output goes to this adapter cannot outlive it.
+        must_end = launched is not None and not launched.uses_terminal
+        if must_end or arguments.get("terminateDebuggee", launched is not None):
+            await self._terminate(arguments)
+        elif launched:
+            self._keeps_job = True
+            await launched.let_go()
+        await self._group.detach()
+
+    async def _end_with(self, launched: LaunchedJob) -> None:
+        self._end(await launched.wait())
+
+    def _on_last_host(self) -> None:
+        if self._launched is None:
+            self._end(self._group.status)
+
+    def _end(self, status: int | None) -> None:
+        if status is not None:
+            self._channel.event("exited", exitCode=128 - status if status < 0 else status)
+        self._channel.event("terminated")

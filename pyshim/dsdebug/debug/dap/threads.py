@@ -1,0 +1,101 @@
+"""The editor's Call Stack view: which threads it shows, their stops, and which of them has the focus."""
+
+import itertools
+from weakref import WeakKeyDictionary
+
+from dsdebug.debug.dap.channel import Channel
+from dsdebug.debug.group import Group
+from dsdebug.debug.model import Member, Thread
+from dsdebug.errors import UserError
+from dsdebug.job.protocol import Json
+from dsdebug.rankset import MAX_RANK
+
+
+class ThreadList:
+    """A rank's main thread is always listed; any other only while it is stopped or stepping."""
+
+    def __init__(self, channel: Channel, group: Group) -> None:
+        self._channel = channel
+        self._group = group
+        self._listed: dict[int, Thread] = {}
+        self._ids: WeakKeyDictionary[Thread, int] = WeakKeyDictionary()
+        self._spare_ids = itertools.count(MAX_RANK + 2)
+        self._focused: Thread | None = None
+        self.awaited: Thread | None = None  # The one that the user moved: its next stop takes the focus.
+        self.announces_resumes = True
+
+    def id_of(self, thread: Thread) -> int:
+        if thread not in self._ids:
+            own = thread.member.rank + 1
+            self._ids[thread] = (
+                own if thread.is_rank_main and own not in self._listed else next(self._spare_ids)
+            )
+        return self._ids[thread]
+
+    def find(self, arguments: Json) -> Thread:
+        thread = self._listed.get(arguments.get("threadId", -1))
+        if thread is None:
+            raise UserError(f"there is no thread {arguments.get('threadId')}; it may have ended.")
+        return thread
+
+    def describe(self) -> list[Json]:
+        threads = sorted(self._listed.items(), key=lambda item: (item[1].member.rank, item[1].name))
+        return [{"id": number, "name": thread.name} for number, thread in threads]
+
+    def review(self, member: Member) -> None:
+        for thread in {member.main, *member.threads.values()}:
+            matters = thread.is_rank_main or thread.stop is not None or thread.is_stepping
+            shown = matters and self._group.is_debugged(member)
+            is_listed = self._listed.get(self._ids.get(thread, 0)) is thread
+            if shown and not is_listed:
+                self._listed[number := self.id_of(thread)] = thread
+                self._channel.event("thread", reason="started", threadId=number)
+            elif is_listed and not shown:
+                del self._listed[number := self._ids.pop(thread)]
+                self._channel.event("thread", reason="exited", threadId=number)
+                self.awaited = None if self.awaited is thread else self.awaited
+
+    def on_stop(self, thread: Thread) -> None:
+        assert thread.stop
+        self.review(thread.member)
+        if thread is self.awaited and thread.stop.is_waiting:
+            self._channel.say(
+                f"{thread.name} cannot go on: it {thread.stop.said['text']}. Step or continue that rank too.",
+                "important",
+            )
+        self._announce(thread, self._takes_focus(thread))
+
+    def on_resume(self, thread: Thread) -> None:
+        if thread is self._focused:
+            self._focused = None
+        if self.announces_resumes and thread.member.is_reachable:
+            self._channel.event("continued", threadId=self.id_of(thread), allThreadsContinued=False)
+        self.review(thread.member)
+
+    def focus(self, thread: Thread) -> None:
+        if thread.stop:
+            self._announce(thread, True)
+
+    def _takes_focus(self, thread: Thread) -> bool:
+        """The first to stop does, and the others join it."""
+        assert thread.stop
+        if thread is self.awaited:
+            return True
+        if thread.stop.is_waiting or self._focused is not None:
+            return False
+        return self.awaited is None or not thread.stop.said["soft"]
+
+    def _announce(self, thread: Thread, takes_focus: bool) -> None:
+        assert thread.stop
+        said = thread.stop.said
+        if takes_focus:
+            self._focused, self.awaited = thread, None
+        details = {key: said[key] for key in ("description", "text", "hitBreakpointIds") if said[key]}
+        self._channel.event(
+            "stopped",
+            threadId=self.id_of(thread),
+            reason=said["reason"],
+            allThreadsStopped=False,
+            preserveFocusHint=not takes_focus,
+            **details,
+        )

@@ -1,0 +1,270 @@
+"""A job's ranks as one debuggee. Its state belongs to one event loop, and changes only in this file."""
+
+import asyncio
+import contextlib
+import getpass
+import os
+import socket
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from dsdebug.debug import rules
+from dsdebug.debug.meetings import Meeting, refusal_outside_meeting
+from dsdebug.debug.model import Member, Stop, Thread
+from dsdebug.debug.settings import Settings
+from dsdebug.errors import UserError
+from dsdebug.job.client import Host
+from dsdebug.job.protocol import CallError, Json
+
+
+class Observer:
+    """What a front end hears of its group."""
+
+    def on_member(self, member: Member) -> None:
+        """It has joined, changed or ended."""
+
+    def on_stop(self, thread: Thread) -> None: ...
+
+    def on_resume(self, thread: Thread) -> None: ...
+
+    def on_output(self, member: Member, category: str, text: str) -> None: ...
+
+    def on_placed(self, member: Member, breakpoints: Json) -> None:
+        """It has applied the settings: where each breakpoint landed, by id."""
+
+    def on_findings(self, findings: list[Json], text: str) -> None: ...
+
+    def on_host_gone(self, host: Host, reason: str | None) -> None:
+        """`reason` is None if the job has ended there."""
+
+
+class Group:
+    def __init__(self, settings: Settings, observer: Observer) -> None:
+        self.settings = settings
+        self.hosts: list[Host] = []
+        self.status: int | None = None
+        self.meetings: dict[Thread, Meeting] = {}
+        self._observer = observer
+        self._members: dict[tuple[Host, int], Member] = {}
+        self._changed = asyncio.Event()
+
+    @property
+    def members(self) -> list[Member]:
+        return sorted(self._members.values(), key=lambda member: (member.rank, member.about["name"]))
+
+    @property
+    def ranks(self) -> dict[int, Member]:
+        """By number. After a restart, or under a wrapper, the newest process stands for its rank."""
+        return {member.rank: member for member in self._members.values() if member.is_rank}
+
+    @property
+    def stopped(self) -> list[Thread]:
+        return [thread for thread in self._threads() if thread.stop]
+
+    def is_debugged(self, member: Member) -> bool:
+        in_job = member.is_reachable and member.about["role"] != "wrapper"
+        return in_job and member.problem is None and self.settings.includes(member.rank)
+
+    async def changed(self, seconds: float | None = None) -> None:
+        """Waits for the next news of a member or a stop, or until the time is up."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds)
+
+    async def attach(self, host: Host, *, take_over: bool = False) -> None:
+        """Ranks that wait for a debugger go on waiting until `publish`."""
+        host.peer.handlers = {
+            "process": partial(self._on_process, host),
+            "event": partial(self._on_event, host),
+            "ask": partial(self._on_ask, host),
+            "findings": self._observer.on_findings,
+            "ended": partial(self._on_ended, host),
+            "displaced": lambda by: self._drop(host, f"{by} has taken the job over."),
+        }
+        self.hosts.append(host)
+        try:
+            await host.peer.call("attach", name=_own_name(), take_over=take_over)
+        except CallError as error:
+            self.hosts.remove(host)
+            host.peer.close()
+            raise UserError(str(error)) from None
+        host.peer.closed.add_done_callback(
+            lambda _: self._drop(host, f"lost the job's supervisor on {host.name}: {host.peer.problem}.")
+        )
+        if self.settings.version:
+            host.peer.notify("configure", settings=self.settings.for_ranks())
+
+    async def detach(self) -> None:
+        hosts, self.hosts = self.hosts, []
+        answers = asyncio.gather(*(host.peer.call("detach") for host in hosts), return_exceptions=True)
+        await asyncio.wait([answers], timeout=2)
+        for host in hosts:
+            host.peer.close()
+
+    def publish(self) -> int:
+        """Sends the settings as they now are, and returns their version."""
+        self.settings.version += 1
+        for host in self.hosts:
+            host.peer.notify("configure", settings=self.settings.for_ranks())
+        return self.settings.version
+
+    async def applied(self, version: int, seconds: float) -> None:
+        """A rank that holds the GIL applies it late, and must not hold up the session."""
+
+        async def everywhere() -> None:
+            members = self._members.values()
+            while any(member.configured < version and self.is_debugged(member) for member in members):
+                await self.changed()
+
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(everywhere(), seconds)
+
+    def resume_all(self) -> None:
+        for thread in list(self._threads()):
+            if thread.stop or thread.is_stepping:
+                self.move(thread, "continue")
+
+    def step(self, focus: Thread, how: str) -> None:
+        """Moves `focus`, and each other rank that stands on its line."""
+        assert focus.stop
+        place = focus.stop.place
+        for thread in self.stopped:
+            assert thread.stop
+            depth = rules.step_depth(place, thread.stop.places, is_frozen=thread.stop.is_frozen, how=how)
+            if thread is focus or depth is not None:
+                self.move(thread, how, depth or 0)
+
+    def move(self, thread: Thread, how: str, depth: int = 0) -> None:
+        thread.moves += 1
+        thread.is_stepping = how != "continue"
+        seen = thread.stop.said["stop"] if thread.stop else None
+        thread.member.tell("move", key=thread.key, how=how, move=thread.moves, seen=seen, depth=depth)
+        self._end_stop(thread)
+
+    def pause(self) -> list[Thread]:
+        """Returns the threads that have been asked to."""
+        mains = [member.main for member in self.ranks.values() if self.is_debugged(member)]
+        running = [thread for thread in mains if thread.stop is None]
+        for thread in running:
+            thread.moves += 1
+            thread.is_stepping = True
+            thread.member.tell("pause", move=thread.moves)
+        return running
+
+    async def pulses(self) -> dict[int, Json]:
+        """What each live rank is doing, in one round trip to each host."""
+        hosts = list(self.hosts)
+        answers = await asyncio.gather(*(host.peer.call("pulses") for host in hosts), return_exceptions=True)
+        return {
+            member.rank: pulse
+            for host, answer in zip(hosts, answers, strict=True)
+            if isinstance(answer, list)
+            for pulse in answer
+            if (member := self._members.get((host, pulse["pid"])))
+        }
+
+    def _threads(self) -> Iterator[Thread]:
+        return (thread for member in self._members.values() for thread in member.threads.values())
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _end_stop(self, thread: Thread) -> None:
+        if stop := thread.stop:
+            thread.stop = None
+            stop.over.set_result(None)
+            self._observer.on_resume(thread)
+            self._note_change()
+
+    def _on_process(self, host: Host, process: Json) -> None:
+        key = host, process["pid"]
+        member = self._members.get(key)
+        if member is None or member.has_ended:
+            member = self._members[key] = Member(host, process)
+        member.about = process
+        self._review(member)
+        if member.has_ended and not member.is_rank:
+            del self._members[key]
+
+    def _review(self, member: Member) -> None:
+        if not member.is_reachable:
+            for thread in member.threads.values():
+                thread.is_stepping = False
+                self._end_stop(thread)
+        self._observer.on_member(member)
+        self._note_change()
+
+    def _on_event(self, host: Host, pid: int, kind: str, body: Json) -> None:
+        member = self._members.get((host, pid))
+        if member is None:
+            return
+        if kind == "stopped":
+            self._on_stopped(member.thread(body["thread"]), body)
+        elif kind == "resumed":
+            thread = member.thread(body["thread"])
+            if thread.stop and thread.stop.said["stop"] == body["stop"]:
+                self._end_stop(thread)
+        elif kind == "output":
+            self._observer.on_output(member, body["category"], body["output"])
+        elif kind == "configured":
+            member.configured, member.problem = body["version"], body["problem"]
+            self._observer.on_placed(member, body["breakpoints"])
+            self._review(member)
+
+    def _on_stopped(self, thread: Thread, said: Json) -> None:
+        if said["soft"] and said["move"] != thread.moves:
+            return  # It crossed with a later move, which overrides it.
+        self._end_stop(thread)
+        thread.own_name, thread.stop = said["name"], Stop(said)
+        thread.is_stepping = thread.is_stepping and thread.stop.is_frozen
+        self._observer.on_stop(thread)
+        self._note_change()
+
+    def _on_ask(self, host: Host, pid: int, kind: str, thread: int | None, question: Json) -> Any:
+        member = self._members[host, pid]
+        if kind == "peers":
+            return self._ask_peers(**question)
+        meeting = None if thread is None else self.meetings.get(member.thread(thread))
+        if meeting is None:
+            raise CallError(refusal_outside_meeting(question))
+        return meeting.ask(member.rank, question)
+
+    async def _ask_peers(self, ranks: list[int], request: Json) -> Json:
+        """Puts one rank's question about a value to others. Only a rank at rest can give a true answer."""
+        members = self.ranks
+
+        async def ask(rank: int) -> Json:
+            member = members.get(rank)
+            if member is None or not self.is_debugged(member):
+                return {"error": "has ended" if member and member.has_ended else "is not in this session"}
+            if not any(thread.stop for thread in member.threads.values()):
+                return {"error": "is running"}
+            try:
+                return {"result": await asyncio.wait_for(member.call("value", request=request), 30)}
+            except (CallError, asyncio.TimeoutError) as error:
+                return {"error": str(error) or "did not answer"}
+
+        return dict(zip(map(str, ranks), await asyncio.gather(*map(ask, ranks)), strict=True))
+
+    def _on_ended(self, host: Host, status: int | None) -> None:
+        self.status = status if self.status is None else self.status
+        self._drop(host, None)
+
+    def _drop(self, host: Host, reason: str | None) -> None:
+        if host not in self.hosts:
+            return
+        self.hosts.remove(host)
+        host.peer.close()
+        for member in [member for member in self._members.values() if member.host is host]:
+            member.about = {**member.about, "joined": False}
+            self._review(member)
+        self._observer.on_host_gone(host, reason)
+
+
+def _own_name() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a uid that has no name.
+        user = f"uid {os.getuid()}"
+    return f"{user}@{socket.gethostname()} (pid {os.getpid()})"

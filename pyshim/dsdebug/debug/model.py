@@ -1,0 +1,134 @@
+"""The debuggee as a front end sees it: processes, their threads, and where those stand."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dsdebug.job.client import Host
+from dsdebug.job.protocol import CallError, Json
+
+MAIN = 0
+
+
+class Place(NamedTuple):
+    path: str
+    line: int
+    function: str
+
+
+@dataclass(eq=False)
+class Stop:
+    """One stay of a thread in the debugger."""
+
+    said: Json  # The rank's own account of it.
+    over: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    frames: asyncio.Future[Json] | None = None  # Its stack trace, once someone has asked.
+
+    @property
+    def places(self) -> list[Place]:
+        """Innermost first."""
+        return [Place(*place) for place in self.said["places"]]
+
+    @property
+    def place(self) -> Place | None:
+        return next(iter(self.places), None)
+
+    @property
+    def is_frozen(self) -> bool:
+        """The thread waits in native code, and has not truly stopped."""
+        return bool(self.said["frozen"])
+
+    @property
+    def is_waiting(self) -> bool:
+        """It stands only because other ranks do."""
+        return bool(self.said.get("waiting"))
+
+
+@dataclass(eq=False)
+class Member:
+    """A process of the job."""
+
+    host: Host
+    about: Json  # As its supervisor describes it.
+    threads: dict[int, "Thread"] = field(default_factory=dict)
+    configured: int = 0  # The version of the settings that it has applied.
+    problem: str | None = None  # Why it cannot be debugged.
+
+    @property
+    def rank(self) -> int:
+        return int(self.about["rank"])
+
+    @property
+    def name(self) -> str:
+        return ": ".join(filter(None, [f"rank {self.rank}", self.about["name"]]))
+
+    @property
+    def is_rank(self) -> bool:
+        return bool(self.about["role"] == "rank")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.about["state"] in ("exited", "failed")
+
+    @property
+    def is_reachable(self) -> bool:
+        return bool(self.about["joined"]) and not self.has_ended
+
+    @property
+    def main(self) -> "Thread":
+        return self.thread(MAIN)
+
+    def thread(self, key: int) -> "Thread":
+        return self.threads.get(key) or self.threads.setdefault(key, Thread(self, key))
+
+    def call(self, op: str, /, **args: Any) -> asyncio.Future[Any]:
+        return self.host.peer.call("forward", pid=self.about["pid"], op=op, args=args)
+
+    def tell(self, op: str, /, **args: Any) -> None:
+        self.host.peer.notify("forward", pid=self.about["pid"], op=op, args=args)
+
+
+@dataclass(eq=False)
+class Thread:
+    member: Member
+    key: int
+    own_name: str = ""
+    stop: Stop | None = None
+    moves: int = 0
+    is_stepping: bool = False
+
+    @property
+    def name(self) -> str:
+        return ": ".join(filter(None, [self.member.name, self.own_name]))
+
+    @property
+    def is_rank_main(self) -> bool:
+        return self.key == MAIN and self.member.is_rank
+
+    async def request(self, command: str, arguments: Json) -> Json:
+        """The body of the response to a DAP request about this thread's present stop."""
+        stop = self.stop
+        if stop is None:
+            raise CallError(f"{self.name} is running.")
+        answer = self.member.call("request", command=command, arguments=arguments, thread=self.key)
+        try:
+            await asyncio.wait([answer, stop.over], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()
+        if answer.cancelled():
+            raise CallError(f"{self.name} has moved on.")
+        return response_body(answer.result())
+
+    async def frames(self) -> list[Json]:
+        stop = self.stop
+        if stop is None:
+            return []
+        stop.frames = stop.frames or asyncio.ensure_future(self.request("stackTrace", {"threadId": 0}))
+        frames: list[Json] = (await asyncio.shield(stop.frames))["stackFrames"]
+        return frames
+
+
+def response_body(response: Json) -> Json:
+    if not response["success"]:
+        raise CallError(response.get("message") or "debugpy refused the request.")
+    return response.get("body") or {}

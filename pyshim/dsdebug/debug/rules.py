@@ -1,0 +1,54 @@
+"""Which ranks move together, and who waits for whom. Pure."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import TypeVar
+
+from dsdebug.debug.model import Place
+from dsdebug.job.protocol import Json
+
+Value = TypeVar("Value")
+
+# A rank passes through most collectives sooner than this.
+SETTLED_SECONDS = 0.08
+
+
+def step_depth(focus: Place | None, places: Sequence[Place], *, is_frozen: bool, how: str) -> int | None:
+    """The frame, counted from the innermost, in which a rank follows the focused one; None if it stays.
+
+    Ranks on other lines stay put, so a group that split at an `if` joins up again after it. One that waits
+    inside a call made on the focused line has begun that line, and finishes it with the others.
+    """
+    reach = len(places) if is_frozen and how != "stepIn" else 1
+    return next((depth for depth, place in enumerate(places[:reach]) if place == focus), None)
+
+
+def ranks_behind(wait: Json, pulses: Mapping[int, Json]) -> set[int]:
+    """The members that have not yet made the call, as far as is known."""
+    counts = {rank: pulses[rank].get("counts", {}) for rank in wait["members"] if rank in pulses}
+    return {rank for rank, made in counts.items() if made.get(wait["channel"], [0])[0] < wait["number"]}
+
+
+def held_up_by(pulses: Mapping[int, Json], held: Set[int]) -> dict[int, frozenset[int]]:
+    """For each rank that cannot go on while `held` stand still, those of them that it waits for, directly
+    or through other ranks."""
+    behind = {
+        rank: ranks_behind(wait, pulses)
+        for rank, pulse in pulses.items()
+        if rank not in held and (wait := pulse.get("wait")) and wait["seconds"] >= SETTLED_SECONDS
+    }
+    causes = {rank: frozenset([rank]) for rank in held}
+    while True:
+        found = {
+            rank: frozenset().union(*(causes.get(other, ()) for other in behind[rank])) for rank in behind
+        }
+        if all(causes.get(rank, frozenset()) == ranks for rank, ranks in found.items()):
+            return {rank: ranks for rank, ranks in found.items() if ranks}
+        causes.update(found)
+
+
+def fold(values: Mapping[int, Value], key: Callable[[Value], Hashable]) -> list[tuple[list[int], Value]]:
+    """Ranks with equal values together, the largest group first, so that the odd rank comes last."""
+    groups: dict[Hashable, list[int]] = {}
+    for rank in sorted(values):
+        groups.setdefault(key(values[rank]), []).append(rank)
+    return [(ranks, values[ranks[0]]) for ranks in sorted(groups.values(), key=len, reverse=True)]

@@ -1,0 +1,32 @@
+"""All that a debugger wants of the ranks. It goes to them whole, so one that joins late misses nothing."""
+
+from dataclasses import dataclass, field
+
+from dsdebug.job.protocol import Json
+
+
+@dataclass
+class Settings:
+    interactive: bool  # Somebody is there to look at a stop.
+    options: Json = field(default_factory=dict)  # debugpy's own, such as justMyCode.
+    ranks: frozenset[int] | None = None
+    stop_on_entry: bool = False
+    breakpoints: dict[str, list[Json]] = field(default_factory=dict)
+    functions: list[Json] = field(default_factory=list)
+    filters: list[str] = field(default_factory=list)
+    version: int = 0
+
+    def includes(self, rank: int) -> bool:
+        return self.ranks is None or rank in self.ranks
+
+    def for_ranks(self) -> Json:
+        return {
+            "version": self.version,
+            "interactive": self.interactive,
+            "options": self.options,
+            "ranks": None if self.ranks is None else sorted(self.ranks),
+            "stopOnEntry": self.stop_on_entry,
+            "breakpoints": {path: points for path, points in self.breakpoints.items() if points},
+            "functions": self.functions,
+            "filters": self.filters,
+        }

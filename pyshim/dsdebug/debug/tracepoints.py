@@ -1,0 +1,161 @@
+"""The front end with no editor: it prints expressions where ranks pass, and lets them go on."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+
+from dsdebug.debug import across, rules
+from dsdebug.debug.group import Group, Observer
+from dsdebug.debug.model import Member, Thread
+from dsdebug.debug.settings import Settings
+from dsdebug.debug.tracepoint_options import Tracepoint
+from dsdebug.errors import UserError
+from dsdebug.job import client
+from dsdebug.job.output import write_all
+from dsdebug.job.protocol import Json
+
+# Ranks stay this long for the others, so that an expression can see them all: a ZeRO weight, a collective.
+_GATHER_SECONDS = 2.0
+# A visit's lines wait this long for a rank that has not come, and that is not held up by one that has.
+_FOLD_SECONDS = 10.0
+_EVALUATE_SECONDS = 60.0
+
+
+@dataclass
+class _Visit:
+    """The Nth time that ranks pass one tracepoint."""
+
+    began: float = field(default_factory=time.monotonic)
+    answers: dict[int, list[across.Answer]] = field(default_factory=dict)
+
+
+class _Printer(Observer):
+    def __init__(self, tracepoints: Sequence[Tracepoint]) -> None:
+        self._tracepoints = tracepoints
+        settings = Settings(interactive=False, options={"justMyCode": False})
+        for number, point in enumerate(tracepoints):
+            settings.breakpoints.setdefault(point.path, []).append({"id": number, "line": point.line})
+        self.group = Group(settings, self)
+        self._passes: Counter[tuple[int, Member]] = Counter()
+        self._visits: dict[tuple[int, int], _Visit] = {}
+        self._gather_seconds = [_GATHER_SECONDS] * len(tracepoints)
+        self._warned: set[str] = set()
+
+    async def run(self) -> None:
+        while True:
+            if self.group.stopped:
+                await self._serve_stopped()
+            else:
+                await self.group.changed(1 if self._visits else None)
+            self.flush(
+                lambda visit: time.monotonic() - visit.began > _FOLD_SECONDS or not self._missing(visit)
+            )
+
+    def on_placed(self, member: Member, breakpoints: Json) -> None:
+        problems = [f"--at is off in {member.name}: {member.problem}"] if member.problem else []
+        for number, placed in breakpoints.items():
+            point = self._tracepoints[int(number)]
+            if not placed["verified"]:
+                problems.append(f"--at {point.label}: {placed['message']}")
+            elif placed["line"] != point.line:
+                problems.append(
+                    f"--at {point.label}: no code starts there, so line {placed['line']} is used."
+                )
+        for problem in set(problems) - self._warned:
+            self._warned.add(problem)
+            print(f"dsdebug: {problem}", file=sys.stderr)
+
+    def unreached(self) -> list[Tracepoint]:
+        reached = {number for number, _ in self._passes}
+        return [point for number, point in enumerate(self._tracepoints) if number not in reached]
+
+    def _live_ranks(self) -> set[int]:
+        ranks = self.group.ranks
+        return {rank for rank, member in ranks.items() if not member.has_ended and member.problem is None}
+
+    def _missing(self, visit: _Visit) -> set[int]:
+        return self._live_ranks() - visit.answers.keys()
+
+    async def _serve_stopped(self) -> None:
+        first = self.group.stopped[0]
+        elsewhere = await self._gather(first)
+        by_point: dict[int, dict[int, Thread]] = {}
+        for thread in self.group.stopped:
+            if (number := _tracepoint_of(thread)) is None:
+                self.group.move(thread, "continue")
+            else:
+                by_point.setdefault(number, {}).setdefault(thread.member.rank, thread)
+        for number, threads in by_point.items():
+            await self._evaluate(number, threads)
+        if elsewhere:
+            self.flush(lambda visit: self._missing(visit) <= elsewhere)
+        for threads in by_point.values():
+            for thread in threads.values():
+                self.group.move(thread, "continue")
+
+    async def _gather(self, first: Thread) -> set[int]:
+        """Waits until each rank has stopped or cannot. Returns those that wait in a collective."""
+        number = _tracepoint_of(first)
+        if number is None or not first.is_rank_main:
+            return set()
+        deadline = time.monotonic() + self._gather_seconds[number]
+        blocked: set[int] = set()
+        while self._live_ranks() - (held := {thread.member.rank for thread in self.group.stopped}) - blocked:
+            if time.monotonic() > deadline:
+                self._gather_seconds[number] /= 2  # Some rank may never come this way.
+                break
+            await self.group.changed(rules.SETTLED_SECONDS)
+            if len(held) == len({thread.member.rank for thread in self.group.stopped}):
+                blocked = set(rules.held_up_by(await self.group.pulses(), held))
+        return blocked
+
+    async def _evaluate(self, number: int, threads: dict[int, Thread]) -> None:
+        answers: dict[int, list[across.Answer]] = {rank: [] for rank in threads}
+        for expression in self._tracepoints[number].expressions:
+            tasks = across.start_evaluating(self.group, threads.values(), expression.strip(), "watch")
+            await asyncio.wait(tasks.values(), timeout=_EVALUATE_SECONDS)
+            for rank, task in tasks.items():
+                late = across.Answer(f"no answer in {_EVALUATE_SECONDS:g} s", failed=True)
+                answers[rank].append(late if task.cancel() else task.result())
+        for rank, thread in threads.items():
+            self._passes[number, thread.member] += 1
+            key = number, self._passes[number, thread.member]
+            self.flush(lambda visit: visit is self._visits.get(key) and rank in visit.answers)  # noqa: B023
+            self._visits.setdefault(key, _Visit()).answers[rank] = answers[rank]
+
+    def flush(self, is_ready: Callable[[_Visit], bool]) -> None:
+        for key in [key for key, visit in self._visits.items() if is_ready(visit)]:
+            point, visit = self._tracepoints[key[0]], self._visits.pop(key)
+            lines = [
+                f"{point.label} {expression} | {ranks}: {answer.text}\n"
+                for index, expression in enumerate(point.expressions)
+                for ranks, answer in across.folded({rank: row[index] for rank, row in visit.answers.items()})
+            ]
+            with contextlib.suppress(OSError):
+                write_all(1, "".join(lines).encode(errors="backslashreplace"))
+
+
+def _tracepoint_of(thread: Thread) -> int | None:
+    return next(iter(thread.stop.said["hitBreakpointIds"]), None) if thread.stop else None
+
+
+@contextlib.asynccontextmanager
+async def printing(job: str, tracepoints: Sequence[Tracepoint]) -> AsyncIterator[None]:
+    """Holds the job's lease, and prints at its tracepoints, for as long as the block runs."""
+    printer = _Printer(tracepoints)
+    with contextlib.suppress(UserError):  # The command may have ended already.
+        await printer.group.attach(await client.connect(job))
+    printer.group.publish()
+    task = asyncio.ensure_future(printer.run())
+    task.add_done_callback(lambda _: [host.peer.close() for host in printer.group.hosts])
+    yield
+    task.cancel()
+    printer.flush(lambda _: True)
+    for point in printer.unreached():
+        print(f"dsdebug: no rank reached {point.label}.", file=sys.stderr)
+    with contextlib.suppress(asyncio.CancelledError):
+        await task

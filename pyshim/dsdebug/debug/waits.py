@@ -1,0 +1,63 @@
+"""Finds the ranks that wait for stopped ones, and shows them as stopped too."""
+
+import asyncio
+import os
+
+from dsdebug.debug import rules
+from dsdebug.debug.group import Group
+from dsdebug.debug.model import Thread
+from dsdebug.rankset import name_ranks
+
+_POLL_SECONDS = 0.1
+_SLOW_POLL_SECONDS = 0.4
+_QUICK_POLLS = 20
+
+
+async def show_waiting_ranks(group: Group) -> None:
+    """Runs until it is cancelled. It asks the ranks nothing while none is held, or all stand still."""
+    polls = 0
+    while True:
+        held = _held(group)
+        if not held:
+            for thread in group.stopped:
+                thread.member.tell("thaw")
+        if not held or not _running(group):
+            polls = 0
+            await group.changed()
+            continue
+        polls += 1
+        await asyncio.sleep(_POLL_SECONDS if polls < _QUICK_POLLS else _SLOW_POLL_SECONDS)
+        if _held(group) and _running(group):
+            await _freeze_waiting(group)
+
+
+def _held(group: Group) -> dict[int, Thread]:
+    return {
+        thread.member.rank: thread for thread in group.stopped if thread.stop and not thread.stop.is_waiting
+    }
+
+
+def _running(group: Group) -> dict[int, Thread]:
+    held = _held(group)
+    mains = {rank: member.main for rank, member in group.ranks.items() if group.is_debugged(member)}
+    return {rank: thread for rank, thread in mains.items() if thread.stop is None and rank not in held}
+
+
+async def _freeze_waiting(group: Group) -> None:
+    before = {rank: thread.stop for rank, thread in _held(group).items()}
+    pulses = await group.pulses()
+    # The counts of a rank that has moved since we asked are out of date.
+    held = {rank: thread for rank, thread in _held(group).items() if before.get(rank) is thread.stop}
+    running = _running(group)
+    for rank, causes in rules.held_up_by(pulses, held.keys()).items():
+        if rank in running:
+            wait, stop = pulses[rank]["wait"], held[min(causes)].stop
+            place = stop.place if stop else None
+            where = f" at {os.path.basename(place.path)}:{place.line}" if place and len(causes) == 1 else ""
+            details = {
+                "description": f"waiting in {wait['name']}",
+                "text": f"waits in {wait['name']} for {name_ranks(causes)}, stopped{where}",
+            }
+            running[rank].member.tell(
+                "show_waiting", channel=wait["channel"], number=wait["number"], details=details
+            )

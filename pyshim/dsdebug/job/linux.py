@@ -1,0 +1,109 @@
+"""What only Linux's own calls and /proc can tell or do about processes."""
+
+import asyncio
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_OPEN = 434  # By number, since conda's Pythons are built without os.pidfd_open.
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_POLL_SECONDS = 0.2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parent ends become our children, even from a session of their own."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def peer_identity(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end of a Unix socket, as the kernel states them."""
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """/proc/PID/stat from its third field, the state, on; empty if the process has gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def resident_bytes(pid: int) -> int | None:
+    fields = stat_fields(pid)
+    return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if fields else None
+
+
+def ancestors(pid: int) -> Iterator[int]:
+    while (fields := stat_fields(pid)) and (pid := int(fields[1])) > 0:
+        yield pid
+
+
+def descendants(root: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if fields := stat_fields(int(name)):
+            children.setdefault(int(fields[1]), []).append(int(name))
+    family = children.pop(root, [])
+    for pid in family:
+        family.extend(children.pop(pid, []))
+    return family
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """Each child that has ended, with its status as subprocess gives it: -N for signal N."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+async def exit_status(pid: int) -> int | None:
+    """Waits for someone else's child to end. None if its parent collected the status before we saw it."""
+    handle = _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
+    if handle < 0:  # Kernels before 5.3, and some sandboxes.
+        while (fields := stat_fields(pid)) and fields[0] != b"Z":
+            await asyncio.sleep(_POLL_SECONDS)
+        return _zombie_status(fields)
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(handle, ended.set)
+    try:
+        await ended.wait()
+        status = _zombie_status(stat_fields(pid))
+        return _reaped_status(handle) if status is None else status
+    finally:
+        loop.remove_reader(handle)
+        os.close(handle)
+
+
+def _zombie_status(fields: list[bytes]) -> int | None:
+    return os.waitstatus_to_exitcode(int(fields[49])) if len(fields) > 49 and fields[0] == b"Z" else None
+
+
+def _reaped_status(handle: int) -> int | None:
+    """From Linux 6.15 on, a pidfd remembers it."""
+    try:
+        info = fcntl.ioctl(handle, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
+    except OSError:
+        return None
+    mask, status = struct.unpack("Q52xi", info)
+    return os.waitstatus_to_exitcode(status) if mask & _PIDFD_INFO_EXIT else None

@@ -1,0 +1,65 @@
+"""What a process needs in order to join a job. It travels in the environment."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dsdebug.install import HOOK_FOLDER, PACKAGE_FOLDER
+
+# DeepSpeed's runner forwards to other hosts only variables whose names start with PYTHON.
+TICKET_VARIABLE = "PYTHON_DSDEBUG_JOB"
+HOOK_VARIABLE = "PYTHON_DSDEBUG_HOOK"
+SEEN_VARIABLE = "PYTHON_DSDEBUG_SEEN"
+BASH_ENV_VARIABLE = "PYTHON_DSDEBUG_BASH_ENV"
+BASH_HOOK = os.path.join(PACKAGE_FOLDER, "rank", "keep_hook.bash")
+
+DEFAULT_HANG_AFTER = 60.0
+DEFAULT_HOLD_LIMIT = 1800.0
+
+
+class Ticket(NamedTuple):
+    job: str
+    command: str = ""  # For display, with secrets left out.
+    runtime: str | None = None
+    debugpy: str | None = None  # The folder of the copy that ranks load.
+    planned: bool = False  # We start the ranks ourselves, as opposed to a launcher of the user's.
+    wait: bool = False
+    listen: int | None = None
+    hold_on_error: bool = False
+    hold_limit: float = DEFAULT_HOLD_LIMIT
+    hang_after: float = DEFAULT_HANG_AFTER
+    lift_timeouts: bool = False
+    no_debug: bool = False
+
+    def encoded(self) -> str:
+        """Hex digits survive every shell and remote launcher unquoted."""
+        return json.dumps(self._asdict()).encode().hex()
+
+
+def read_ticket(environ: Mapping[str, str]) -> Ticket:
+    return Ticket(**json.loads(bytes.fromhex(environ[TICKET_VARIABLE])))
+
+
+def with_hook(environ: Mapping[str, str], ticket: Ticket, *, through_shells: bool) -> dict[str, str]:
+    """An environment in which every Python process loads the hook."""
+    hooked = without_hook(environ)
+    hooked["PYTHONPATH"] = os.pathsep.join(filter(None, [HOOK_FOLDER, hooked.get("PYTHONPATH")]))
+    hooked[HOOK_VARIABLE] = HOOK_FOLDER
+    hooked[TICKET_VARIABLE] = ticket.encoded()
+    if through_shells:
+        hooked[BASH_ENV_VARIABLE] = hooked.get("BASH_ENV", "")
+        hooked["BASH_ENV"] = BASH_HOOK
+    return hooked
+
+
+def without_hook(environ: Mapping[str, str]) -> dict[str, str]:
+    plain = {name: value for name, value in environ.items() if not name.startswith("PYTHON_DSDEBUG_")}
+    if hook := environ.get(HOOK_VARIABLE):
+        if kept := [entry for entry in plain.pop("PYTHONPATH", hook).split(os.pathsep) if entry != hook]:
+            plain["PYTHONPATH"] = os.pathsep.join(kept)
+    if BASH_ENV_VARIABLE in environ:
+        plain.pop("BASH_ENV", None)
+        if environ[BASH_ENV_VARIABLE]:
+            plain["BASH_ENV"] = environ[BASH_ENV_VARIABLE]
+    return plain

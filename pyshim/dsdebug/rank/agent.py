@@ -1,0 +1,243 @@
+"""The agent: this process's voice in the job. It answers the supervisor from a hidden thread.
+
+The agent's thread owns the link's reading end and the debugger's coming and going. The program's threads
+only send, or wait on `_changed` for what that thread learns.
+"""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from dsdebug.errors import UserError
+from dsdebug.job import registry
+from dsdebug.job.protocol import VERSION, CallError, ConnectionLostError, Json
+from dsdebug.job.ticket import Ticket
+from dsdebug.rank import snapshot, stacks, threads
+from dsdebug.rank.link import PATIENCE_SECONDS, Link, connect
+from dsdebug.rank.progress import Progress
+from dsdebug.rank.visit import Visit
+
+_TICK_SECONDS = 0.5
+
+
+class Agent:
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self.progress = Progress(ticket.lift_timeouts)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._link: Link | None = None
+        self._changed = threading.Condition()
+        self._welcome: Json | None = None
+        self._reported: BaseException | None = None
+        self._visit = Visit(self.ticket, self.progress)
+        self._fault_file: int | None = None
+        self._timing_out = False
+
+    @property
+    def has_joined(self) -> bool:
+        return self._link is not None and self._link.is_open
+
+    def notify(self, op: str, /, **args: Any) -> None:
+        if self._link:
+            self._link.notify(op, **args)
+
+    def join_as_rank(self, rank: int, *, at_entry: bool = False) -> None:
+        self._visit.rank, self._visit.at_entry = rank, at_entry
+        if not self._join("rank", rank, "", snapshot.rank_facts()):
+            return
+        self._keep_crash_stack()
+        assert self._welcome is not None
+        self._visit.meet_stock_debugger(self._welcome["stock"])
+        if self._welcome["wait"]:
+            self._wait_for_debugger()
+        self._visit.at_entry = False
+
+    def join_as_worker(self, name: str) -> None:
+        self._visit.is_worker = True
+        self._join("worker", -1, name, {})
+
+    def before_rendezvous(self, rank: object, world: object) -> tuple[int, int]:
+        """A process that calls `init_process_group` is a rank, whatever we took it for."""
+        facts = snapshot.rank_facts()
+        rank = rank if isinstance(rank, int) and rank >= 0 else facts["rank"]
+        facts["world"] = world if isinstance(world, int) and world > 0 else facts["world"]
+        if self._link is None:
+            self.join_as_rank(rank or 0)
+        rank = self._visit.rank if rank is None else rank
+        self.notify("confirm", **{**facts, "rank": rank})
+        return rank, facts["world"] or 1
+
+    def after_rendezvous(self, rank: int, world: int) -> None:
+        self._visit.rank, self._visit.is_worker = rank, False
+        self.notify("confirm", **{**snapshot.rank_facts(), "rank": rank, "world": world, "met": True})
+
+    def forget_parent(self) -> None:
+        """In a forked child, which has the parent's memory and none of its threads."""
+        if self._link:
+            self._link.abandon()
+        if self._fault_file is not None:
+            faulthandler.unregister(signal.SIGURG)
+        threads.hidden_idents.clear()
+        self._visit.forget_parent()
+        self._reset()
+
+    def on_uncaught(self, error: BaseException) -> None:
+        if error is self._reported or self._visit.is_worker:
+            return
+        self._reported = error
+        described = stacks.describe_exception(error)
+        self.notify("raised", exception=described, evidence=snapshot.at_death())
+        first_line = described["message"].partition("\n")[0][:200]
+        if not isinstance(error, Exception):
+            return
+        if self.ticket.hold_on_error and self._hold(f"raised {described['type']}: {first_line}"):
+            self._visit.stop_after(error, always=True)
+        else:
+            self.stop_after(error)
+
+    def stop_after(self, error: BaseException) -> None:
+        self._visit.stop_after(error, always=False)
+
+    def on_breakpoint_call(self, frame: FrameType) -> None:
+        path, line, _ = stacks.place_of(frame)
+        if self._visit.is_passed_over or self._hold(f"reached a breakpoint() at {path}:{line}"):
+            self._visit.stop_at(frame)
+
+    def _join(self, role: str, rank: int, name: str, facts: Json) -> bool:
+        try:
+            folder = self._folder = registry.job_folder(self.ticket.job, self.ticket.runtime)
+            link = self._link = connect(self.ticket, folder, may_start_supervisor=role == "rank")
+            hello = {"version": VERSION, "role": role, "rank": rank, "name": name, "facts": facts}
+            self._visit.link = link
+            link.start_call("hello", hello, self._on_welcome)
+            threads.start_hidden(lambda: self._serve(link))
+            # A debugger that is already there must have its breakpoints set before the first line.
+            if not self._wait(lambda: self._welcome is not None, PATIENCE_SECONDS):
+                raise CallError("the supervisor did not answer")
+            if self._welcome and "error" in self._welcome:
+                raise CallError(self._welcome["error"])
+        except (CallError, UserError, OSError, RuntimeError) as error:
+            if self._link:
+                self._link.close()
+            if role == "rank":
+                sys.stderr.write(f"dsdebug: off in rank {rank}, which runs on: {error}\n")
+            return False
+        self._visit.prepare_main_thread()
+        return True
+
+    def _on_welcome(self, answer: Json) -> None:
+        if welcome := answer.get("result"):
+            self._visit.rank = welcome["rank"]
+            self.progress.set_patience(welcome["patient"])
+            if welcome["settings"]:
+                self._configure(welcome["settings"])
+        with self._changed:
+            self._welcome = welcome or answer
+            self._changed.notify_all()
+
+    def _keep_crash_stack(self) -> None:
+        """faulthandler needs no GIL, so it also shows a rank that holds it, on SIGURG."""
+        with contextlib.suppress(OSError):
+            path = registry.fault_path(self._folder, os.getpid())
+            self._fault_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.register(signal.SIGURG, self._fault_file, chain=True)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(self._fault_file)
+
+    def _wait(self, condition: Callable[[], object], seconds: float | None) -> bool:
+        with self._changed:
+            return bool(self._changed.wait_for(condition, seconds))
+
+    def _wait_for_debugger(self) -> None:
+        visit = self._visit
+        visit.preload()
+        while not self._wait(lambda: visit.has_begun or not self.has_joined, visit.stock_poll_seconds):
+            if visit.stock_is_attached:
+                break
+        self.notify("facts", stock_attached=visit.stock_is_attached)
+        self.notify("released")
+        visit.prepare_main_thread()
+
+    def _hold(self, reason: str) -> bool:
+        """Waits for a debugger, within the job's limit. True if one is there."""
+        visit = self._visit
+        if visit.can_stop or not self._link:
+            return visit.can_stop
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        try:
+            deadline = time.monotonic() + self._link.call("hold", PATIENCE_SECONDS, reason=reason)
+            while not visit.can_stop and self.has_joined and time.monotonic() < deadline:
+                self._wait(lambda: visit.can_stop, _TICK_SECONDS)
+        except CallError:
+            pass
+        finally:
+            self.notify("hold_ended", debugged=visit.can_stop)
+        return visit.can_stop
+
+    def _serve(self, link: Link) -> None:
+        with contextlib.suppress(ConnectionLostError):
+            while True:
+                ticking = self.progress.may_be_overdue or self._visit.stock_poll_seconds
+                if call := link.receive(_TICK_SECONDS if ticking else None):
+                    self._handle(link, call)
+                if ticking:
+                    self._tick(link)
+        # The job trains on without its supervisor.
+        self._visit.end()
+        self.progress.set_patience(False)
+        with self._changed:
+            self._changed.notify_all()
+        while self.progress.may_be_overdue:
+            time.sleep(_TICK_SECONDS)
+            self._tick(link)
+
+    def _handle(self, link: Link, call: Json) -> None:
+        calls: dict[str, Callable[..., Any]] = {
+            "configure": self._configure,
+            "detach": self._visit.end,
+            "patience": self.progress.set_patience,
+            "pulse": lambda: snapshot.pulse(self.progress),
+            "snapshot": lambda: snapshot.full(self.progress),
+            "say": lambda text: os.write(2, f"{text}\n".encode(errors="backslashreplace")),
+        }
+        try:
+            if handler := calls.get(call["op"]):
+                link.answer(call, result=handler(**call["args"]))
+            else:
+                self._visit.handle(call["op"], call["args"], lambda result: link.answer(call, result=result))
+        except Exception as error:
+            link.answer(call, error=str(error) if isinstance(error, CallError) else repr(error))
+
+    def _configure(self, settings: Json) -> None:
+        self._visit.configure(settings)
+        with self._changed:
+            self._changed.notify_all()
+
+    def _tick(self, link: Link) -> None:
+        if (attached := self._visit.stock_attachment_change()) is not None:
+            link.notify("facts", stock_attached=attached)
+        if not self._timing_out and (wait := self.progress.overdue()):
+            self._timing_out = True
+            threads.start_hidden(lambda: self._time_out(link, wait.call.op, wait.call.channel.timeout))
+
+    def _time_out(self, link: Link, op: str, seconds: float | None) -> None:
+        """A thread that waits in torch cannot be made to raise, so the process ends from here."""
+        message = f"Timed out after {seconds:g} s in {op}, the process group's own limit."
+        frames = stacks.stack_of(stacks.main_frame())
+        exception = {"type": "TimeoutError", "message": message, "frames": frames, "cause": None}
+        with contextlib.suppress(CallError):
+            link.call("timed_out", PATIENCE_SECONDS, exception=exception)
+        with contextlib.suppress(OSError):
+            os.write(2, f"dsdebug: rank {self._visit.rank}: {message}\n".encode())
+        os._exit(1)

@@ -1,0 +1,55 @@
+"""What the hook does in each process of a job."""
+
+import os
+import sys
+
+from dsdebug.job.ticket import SEEN_VARIABLE, read_ticket, without_hook
+from dsdebug.rank import identity
+from dsdebug.rank.agent import Agent
+from dsdebug.rank.errors import watch_errors
+from dsdebug.rank.libraries import watch_libraries
+from dsdebug.rank.link import announce_launcher
+from dsdebug.rank.workers import watch_children
+
+
+def boot() -> None:
+    ticket = read_ticket(os.environ)
+    variables = identity.rank_variables(os.environ)
+    seen_by, _, seen = os.environ.get(SEEN_VARIABLE, "").partition(":")
+    inherited = seen == variables and seen_by != str(os.getpid())  # The same pid has called exec.
+    os.environ[SEEN_VARIABLE] = f"{os.getpid()}:{variables}"
+
+    if launcher := identity.launcher_name(sys.orig_argv):
+        announce_launcher(ticket, launcher)
+        return
+    rank = identity.presumed_rank(sys.orig_argv, _parent_argv(), os.environ, inherited)
+    if ticket.planned:
+        _hide_hook()
+    # A side process is watched too: it may yet call init_process_group, or turn out to be a worker.
+    agent = Agent(ticket)
+    watch_libraries(agent)
+    watch_children(agent)
+    watch_errors(agent)
+    if rank is not None:
+        # We may wait here, inside the import of `site`, while the agent's thread needs to import it too.
+        vars(sys.modules["site"].__spec__)["_initializing"] = False
+        agent.join_as_rank(rank, at_entry=True)
+
+
+def _parent_argv() -> list[str]:
+    try:
+        with open(f"/proc/{os.getppid()}/cmdline", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return []
+
+
+def _hide_hook() -> None:
+    """The program sees the stock launcher's environment, while its spawned workers still inherit ours."""
+    hooked, plain = dict(os.environ), without_hook(os.environ)
+    for name, value in hooked.items():
+        if name not in plain:
+            del os.environ[name]
+        elif plain[name] != value:
+            os.environ[name] = plain[name]
+        os.putenv(name, value)

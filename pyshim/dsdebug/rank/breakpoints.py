@@ -1,0 +1,51 @@
+"""Brings pydevd's breakpoints in line with the debugger's settings."""
+
+from dsdebug.job.protocol import Json
+from dsdebug.rank.debugpy_api import Engine
+
+# The agent handles "uncaught" itself, which needs no tracer.
+_ENGINE_FILTERS = ("raised", "userUnhandled")
+
+
+class Breakpoints:
+    """Sets only what has changed, since setting a file's breakpoints starts their hit counts again."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._wanted: dict[str | None, list[Json]] = {}  # By file; None for function breakpoints.
+        self._placed: dict[str | None, list[Json]] = {}
+        self._filters: list[str] = []
+
+    def apply(self, settings: Json) -> Json:
+        """Where each breakpoint landed, by its id."""
+        wanted = {**settings["breakpoints"], None: settings["functions"]}
+        for path in self._wanted.keys() | wanted.keys():
+            if (points := wanted.get(path, [])) != self._wanted.get(path, []):
+                self._placed[path] = self._place(path, points)
+                self._wanted[path] = points
+        filters = [name for name in settings["filters"] if name in _ENGINE_FILTERS]
+        if filters != self._filters:
+            self._engine.request("setExceptionBreakpoints", {"filters": filters})
+            self._filters = filters
+        return {
+            str(ours["id"]): {key: theirs.get(key) for key in ("verified", "line", "message")}
+            for ours, theirs in self._pairs()
+        }
+
+    def our_ids(self, engine_ids: list[int]) -> list[int]:
+        return [ours["id"] for ours, theirs in self._pairs() if theirs.get("id") in engine_ids]
+
+    def _pairs(self) -> list[tuple[Json, Json]]:
+        return [
+            pair
+            for path, placed in self._placed.copy().items()
+            for pair in zip(self._wanted.get(path, []), placed, strict=False)
+        ]
+
+    def _place(self, path: str | None, points: list[Json]) -> list[Json]:
+        if path is None:
+            body = self._engine.request("setFunctionBreakpoints", {"breakpoints": points})
+        else:
+            body = self._engine.request("setBreakpoints", {"source": {"path": path}, "breakpoints": points})
+        placed: list[Json] = body["breakpoints"]
+        return placed

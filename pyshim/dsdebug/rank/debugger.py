@@ -1,0 +1,146 @@
+"""Our debugger in one process, from attach to detach: it answers the adapter's calls."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.rank import reach, stacks, threads
+from dsdebug.rank.breakpoints import Breakpoints
+from dsdebug.rank.collectives import Channel
+from dsdebug.rank.debugpy_api import Engine
+from dsdebug.rank.link import Link
+from dsdebug.rank.progress import Progress
+from dsdebug.rank.stops import Stops, on_entry
+from dsdebug.rank.tracing import Tracing
+
+
+class CollectiveRefusedError(RuntimeError):
+    """An expression would have started a collective that the other ranks are not making."""
+
+
+class Debugger:
+    def __init__(self, link: Link, progress: Progress, settings: Json) -> None:
+        self._link = link
+        self._ledger = progress.ledger
+        self._anywhere = False
+        self._retracing = threading.RLock()
+        self._interrupting = threading.Lock()
+        self._interrupted: set[int] = set()
+        self._stops = Stops(progress, self._emit, self._retrace)
+        self._engine = self._stops.engine = Engine(self, settings["options"])
+        self._breakpoints = Breakpoints(self._engine)
+        self._tracing = Tracing(self._engine)
+        self._ledger.check_inspected = self._check_collective
+
+    def configure(self, settings: Json) -> Json:
+        placed = self._breakpoints.apply(settings)
+        self._tracing.set_breakpoints(reach.sites(settings))
+        self._anywhere = reach.is_anywhere(settings)
+        self._retrace()
+        return placed
+
+    def handle(self, op: str, args: Json, answer: Callable[[Any], None]) -> None:
+        if op == "request":
+            self._request(answer, **args)
+            return
+        calls: dict[str, Callable[..., Any]] = {
+            "move": self._stops.move,
+            "pause": self._stops.pause,
+            "show_waiting": self._stops.show_waiting,
+            "thaw": self._stops.thaw,
+            "cancel": self._cancel,
+        }
+        answer(calls[op](**args))
+
+    def stop_on_entry(self) -> None:
+        on_entry(self._stops.arm_entry)
+
+    def stop_at(self, frame: FrameType, reason: str, **details: Any) -> None:
+        """Stops the calling thread at once, shown at `frame`."""
+        if threading.get_ident() not in self._ledger.inspecting:
+            with self._stops.described({"reason": reason, **details}):
+                self._engine.suspend(frame)
+
+    def stop_after(self, error: BaseException) -> None:
+        with self._stops.described({"uncaught": stacks.describe_exception(error)}):
+            self._engine.suspend_after(error)
+
+    def close(self) -> None:
+        self._cancel(None)
+        self._anywhere = False
+        self._tracing.set_breakpoints(set())
+        self._stops.close()
+        self._retrace()
+        self._engine.close()
+        threads.MainThreadCall(self._engine.restore_displaced_tracer).request()
+
+    def abandon(self) -> None:
+        """In a forked child."""
+        self._tracing.abandon()
+        self._ledger.on_wait_end = None
+        self._ledger.inspecting.clear()
+
+    def suspending(self, frame: FrameType, is_stepping: bool) -> AbstractContextManager[bool]:
+        return self._stops.suspending(frame, is_stepping)
+
+    @contextlib.contextmanager
+    def inspecting(self) -> Iterator[None]:
+        ident = threading.get_ident()
+        self._ledger.inspecting.add(ident)
+        try:
+            yield
+        finally:
+            with self._interrupting:
+                self._ledger.inspecting.discard(ident)
+                if ident in self._interrupted:
+                    self._interrupted.discard(ident)
+                    threads.interrupt(ident, None)
+
+    def on_event(self, event: str, body: Json) -> None:
+        if event == "stopped":
+            hit = self._breakpoints.our_ids(body.get("hitBreakpointIds") or [])
+            self._stops.announce({**body, "hitBreakpointIds": hit})
+        elif event == "output":
+            self._emit("output", {"category": body.get("category"), "output": body["output"]})
+
+    def _emit(self, kind: str, body: Json) -> None:
+        self._link.notify("event", kind=kind, body=body)
+
+    def _retrace(self) -> None:
+        with self._retracing:
+            self._tracing.update(everywhere=self._anywhere or self._stops.any_armed)
+
+    def _request(
+        self, answer: Callable[[Any], None], command: str, arguments: Json, thread: int | None
+    ) -> None:
+        """A DAP request for pydevd, about a stopped thread unless `thread` is None."""
+        if thread is not None:
+            stop = self._stops.get(thread)
+            if "threadId" in arguments:
+                arguments = {**arguments, "threadId": stop.engine_thread}
+        self._engine.start_request(command, arguments, answer)
+
+    def _cancel(self, thread: int | None) -> None:
+        """Interrupts the expression that a thread runs, or with None those of all threads."""
+        with self._interrupting:
+            only = None if thread is None else self._stops.get(thread).thread.ident
+            for ident in self._ledger.inspecting.copy():
+                if only in (None, ident):
+                    self._interrupted.add(ident)
+                    threads.interrupt(ident, KeyboardInterrupt)
+
+    def ask(self, kind: str, **question: Any) -> Any:
+        """Asks the adapter, on behalf of the calling thread, which must not be the agent's."""
+        stop = self._stops.current
+        return self._link.call("ask", None, kind=kind, thread=stop and stop.key, question=question)
+
+    def _check_collective(self, op: str, channel: Channel) -> None:
+        call = {"op": op, "channel": channel.name, "number": channel.issued + 1, "members": channel.members}
+        try:
+            self.ask("collective", **call)
+        except CallError as error:
+            raise CollectiveRefusedError(str(error)) from None

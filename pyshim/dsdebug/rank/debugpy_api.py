@@ -1,0 +1,431 @@
+"""All that we use of debugpy's internals, and of pydevd inside it. Importing this loads neither.
+
+Our debugger drives pydevd in process: requests are handed to it, and its messages taken from it, with no
+socket, adapter process or polling thread between.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from importlib import import_module
+from types import FrameType
+from typing import Any, Protocol
+
+from dsdebug.install import PACKAGE_FOLDER
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.rank.stacks import outward, traceback_entries
+from dsdebug.rank.threads import hidden_idents, main_ident, start_hidden
+
+USES_MONITORING = sys.version_info >= (3, 12)
+_QUIET_START = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", "PYDEVD_USE_FRAME_EVAL": "NO"}
+_STEP_COMMANDS = {"next": "CMD_STEP_OVER", "stepIn": "CMD_STEP_INTO", "stepOut": "CMD_STEP_RETURN"}
+
+
+def _part(name: str) -> Any:
+    return import_module(f"_pydevd_bundle.pydevd_{name}")
+
+
+def _monitoring() -> Any:
+    return import_module("_pydevd_sys_monitoring.pydevd_sys_monitoring")
+
+
+def load(folder: str | None) -> None:
+    """Loads our copy of debugpy from `folder`, unless the program has already loaded its own."""
+    if "debugpy.server" in sys.modules:
+        return
+    from importlib import util
+
+    unset = _QUIET_START.keys() - os.environ.keys()
+    hooks = sys.breakpointhook, sys.__breakpointhook__
+    os.environ.update({name: _QUIET_START[name] for name in unset})
+    try:
+        origin = os.path.join(folder or "", "__init__.py")
+        if "debugpy" not in sys.modules and folder and os.path.exists(origin):
+            spec: Any = util.spec_from_file_location("debugpy", origin)
+            sys.modules["debugpy"] = util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["debugpy"])
+        import_module("debugpy.server")
+    except ImportError as error:
+        raise CallError(f"debugpy cannot be loaded in {sys.executable}: {error}") from error
+    finally:
+        sys.breakpointhook, sys.__breakpointhook__ = hooks  # type: ignore[misc]
+        for name in unset:
+            del os.environ[name]
+
+
+def try_loading(folder: str | None) -> None:
+    with contextlib.suppress(Exception):
+        load(folder)
+
+
+def _global_debugger() -> Any:
+    constants = sys.modules.get("_pydevd_bundle.pydevd_constants")
+    return getattr(getattr(constants, "GlobalDebuggerHolder", None), "global_dbg", None)
+
+
+def forget_parent() -> None:
+    """In a forked child, where the inherited tracer would stop at a breakpoint with nobody to tell."""
+    _part("constants").after_fork()
+    _part("constants").set_global_debugger(None)
+    vars(threading.current_thread()).pop("additional_info", None)
+    if USES_MONITORING:
+        _monitoring().stop_monitoring(all_threads=True)
+        _monitoring().reset_thread_local_info()
+    else:
+        import_module("pydevd_tracing").restore_sys_set_trace_func()
+        sys.settrace(None)
+        threading.settrace(None)
+        for frame in outward(sys._getframe()):
+            frame.f_trace = None
+
+
+def stock_session() -> Json | None:
+    """If stock debugpy debugs this process: how its children can join that session."""
+    setup = getattr(getattr(sys.modules.get("pydevd"), "SetupHolder", None), "setup", None)
+    if _global_debugger() is None or not setup or "debugpy" not in sys.modules:
+        return None
+    return {
+        "host": setup["client"],
+        "port": setup["port"],
+        "token": setup.get("client-access-token"),
+        "pid": os.getpid(),
+        "debugpy": os.path.dirname(sys.modules["debugpy"].__file__ or ""),
+        "follows_children": bool(setup.get("multiprocess")),
+    }
+
+
+def children_untouched() -> AbstractContextManager[Any]:
+    """Keeps a stock debugger from wrapping the Python processes that this thread starts."""
+    if _global_debugger() is None:
+        return contextlib.nullcontext()
+    untouched: AbstractContextManager[Any] = sys.modules["pydevd"].skip_subprocess_arg_patch()
+    return untouched
+
+
+def spare_from_stock(pid: int) -> None:
+    """Stock debugpy's Stop kills the debuggee's children, but the supervisor must live to clean up."""
+    if _global_debugger() is not None:
+        sys.modules["pydevd"].add_dont_terminate_child_pid(pid)
+
+
+def _stock(folder: str | None) -> Any:
+    load(folder)
+    debugpy = sys.modules["debugpy"]
+    debugpy.configure(subProcess=False)
+    return debugpy
+
+
+def connect_to_stock(session: Json) -> None:
+    debugpy = _stock(session["debugpy"])
+    # Before 1.8.15 there is no parent_session_pid, and the adapter goes by the pid that pydevd states.
+    _part("api").PyDevdAPI.get_ppid = lambda _: session["pid"]
+    debugpy.connect((session["host"], session["port"]), access_token=session["token"])
+    _hide_our_code(_global_debugger())
+    debugpy.wait_for_client()
+
+
+def listen_for_stock(folder: str | None, port: int) -> None:
+    _stock(folder).listen(("127.0.0.1", port))
+    _hide_our_code(_global_debugger())
+
+
+def hide_our_code_from_stock() -> None:
+    if (debugger := _global_debugger()) is not None:
+        _hide_our_code(debugger)
+
+
+def _hide_our_code(debugger: Any) -> None:
+    folders = (PACKAGE_FOLDER, os.path.dirname(sys.modules["debugpy"].__file__ or ""))
+    patterns = tuple(folder + os.sep for folder in folders)
+    _part("api").PyDevdAPI().set_dont_trace_start_end_patterns(debugger, patterns, ())
+    # A stock adapter sets patterns of its own when a client attaches.
+    hidden = debugger._internal_get_file_type
+    debugger._internal_get_file_type = lambda paths: (
+        debugger.PYDEV_FILE if paths[0].startswith(patterns) else hidden(paths)
+    )
+
+
+def stock_is_attached() -> bool:
+    debugger = _global_debugger()
+    return debugger is not None and debugger.is_attached()
+
+
+def stock_breakpoint() -> None:
+    sys.modules["debugpy"].breakpoint()
+
+
+def stock_stop_after(error: BaseException, *, always: bool) -> None:
+    if trigger := getattr(sys.modules["debugpy"], "trigger_exception_handler", None):
+        trigger(error, as_uncaught=not always)
+
+
+class Listener(Protocol):
+    """What the engine tells, each on the thread that it concerns."""
+
+    def suspending(self, frame: FrameType, is_stepping: bool) -> AbstractContextManager[bool]:
+        """Around a thread's stay in the debugger. It yields False to let the thread run on instead."""
+
+    def inspecting(self) -> AbstractContextManager[None]:
+        """Around the user's expressions."""
+
+    def on_event(self, event: str, body: Json) -> None: ...
+
+
+class _Wakeup:
+    """Stands in for an Event. pydevd clears that after it wakes, and so sleeps through the next command."""
+
+    def __init__(self) -> None:
+        self._tokens = import_module("queue").SimpleQueue()
+
+    def set(self) -> None:
+        self._tokens.put(None)
+
+    def clear(self) -> None:
+        pass
+
+    def wait(self, _: float) -> None:
+        with contextlib.suppress(Exception):
+            self._tokens.get(timeout=5)
+
+
+class _Inspection:
+    def __init__(self, command: Any, listener: Listener) -> None:
+        self._command = command
+        self._listener = listener
+        self.can_be_executed_by = command.can_be_executed_by
+
+    def do_it(self, debugger: Any) -> None:
+        with contextlib.suppress(KeyboardInterrupt), self._listener.inspecting():
+            self._command.do_it(debugger)
+
+
+class Engine:
+    """pydevd, with nothing traced until we say so."""
+
+    def __init__(self, listener: Listener, options: Json) -> None:
+        self._listener = listener
+        self._codes = _part("comm_constants")
+        self._constants = _part("constants")
+        self._info = _part("additional_thread_info").set_additional_thread_info
+        self._seqs = itertools.count(1)
+        self._waiters: dict[int, Callable[[Json], None]] = {}
+        self._displaced = _global_debugger()  # A stock one that listens, with no client.
+        self._hide_this_thread()
+        db = self._db = sys.modules["pydevd"].PyDB()
+        import_module("pydevd_tracing").restore_sys_set_trace_func()
+        db.writer, db.ready_to_run = self, True
+        db.mtime = time.monotonic_ns() // 1000 % 2**30  # Its caches outlive it, and go by this number.
+        db._thread_events.default_factory = _Wakeup
+        self._take_over(db)
+        _hide_our_code(db)
+        self._process = _part("process_net_command_json").PyDevJsonCommandProcessor(
+            import_module("_pydevd_bundle._debug_adapter.pydevd_base_schema").from_json
+        )
+        self.request(
+            "attach", {**options, "steppingResumesAllThreads": False, "stopAllThreadsOnSuspend": False}
+        )
+        db._clear_caches()
+        if USES_MONITORING:
+            _monitoring().start_monitoring(all_threads=True)
+
+    def _take_over(self, db: Any) -> None:
+        suspend, post = db.do_wait_suspend, db.post_internal_command
+
+        def do_wait_suspend(thread: Any, frame: FrameType, *args: Any, **kwargs: Any) -> None:
+            info = self._info(thread)
+            queue, _ = db.get_internal_queue_and_event(self._constants.get_thread_id(thread))
+            while not queue.empty():  # Requests that the thread's last stop did not live to answer.
+                queue.get()
+            with self._listener.suspending(frame, self._is_stepping(thread)) as stays:
+                if stays:
+                    suspend(thread, frame, *args, **kwargs)
+                else:
+                    self._set_state(info, -1, None)
+
+        def post_internal_command(command: Any, thread_id: str) -> None:
+            inspection = _Inspection(command, self._listener)
+            if thread_id == "*":
+                start_hidden(lambda: self._run_anywhere(inspection))
+            else:
+                post(inspection, thread_id)
+
+        def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*args: Any) -> Any:
+                with self._listener.inspecting():
+                    return function(*args)
+
+            return run
+
+        db.do_wait_suspend, db.post_internal_command = do_wait_suspend, post_internal_command
+        db.handle_breakpoint_condition = guarded(db.handle_breakpoint_condition)
+        db.handle_breakpoint_expression = guarded(db.handle_breakpoint_expression)
+        db.process_internal_commands = db.send_caught_exception_stack = lambda *_: None
+        db.timeout_tracker.call_on_timeout = lambda *_, **__: contextlib.nullcontext()
+        if not USES_MONITORING:
+            db.enable_tracing = lambda tracer=None, **_: sys.settrace(tracer or db.trace_dispatch)
+
+    def _hide_this_thread(self) -> None:
+        if threading.get_ident() in hidden_idents:
+            _part("daemon_thread").mark_as_pydevd_daemon_thread(_Markable(threading.current_thread()))
+            if USES_MONITORING:
+                _monitoring().stop_monitoring(all_threads=False)
+
+    def _run_anywhere(self, inspection: _Inspection) -> None:
+        self._hide_this_thread()
+        try:
+            while not inspection.can_be_executed_by("*"):
+                time.sleep(0.05)
+            inspection.do_it(self._db)
+        finally:
+            threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+
+    def add_command(self, command: Any) -> None:
+        """pydevd's writer."""
+        message = command.as_dict or {}
+        if message.get("type") == "event":
+            self._listener.on_event(message["event"], message.get("body") or {})
+        elif waiter := self._waiters.pop(message.get("request_seq", 0), None):
+            waiter(message)
+
+    def start_request(self, command: str, arguments: Json, on_response: Callable[[Json], None]) -> None:
+        self._waiters[seq := next(self._seqs)] = on_response
+        request = {"type": "request", "seq": seq, "command": command, "arguments": arguments}
+        self._process.process_net_command_json(self._db, json.dumps(request))
+
+    def request(self, command: str, arguments: Json) -> Json:
+        """For the requests that pydevd answers at once."""
+        response: Json = {}
+        self.start_request(command, arguments, response.update)
+        if not response.get("success"):
+            raise CallError(f"debugpy refused {command}: {response.get('message')}")
+        return response.get("body") or {}
+
+    def visible(self, frame: FrameType | None) -> list[tuple[FrameType, str]]:
+        """The frames that the editor shows, innermost first, each with the editor's path."""
+        db, files = self._db, import_module("pydevd_file_utils")
+        shown = []
+        for outer in outward(frame):
+            path = files.get_abs_path_real_path_and_base_from_frame(outer)[0]
+            filtered = db.is_files_filter_enabled and db.apply_files_filter(outer, path, False)
+            if not filtered and db.get_file_type(outer) != db.PYDEV_FILE:
+                shown.append((outer, files.map_file_to_client(path)[0]))
+        return shown
+
+    @contextlib.contextmanager
+    def _untraced(self) -> Iterator[None]:
+        """A stop that no trace event caused must not meet breakpoints in the user's expressions."""
+        info = self._info(threading.current_thread())
+        info.is_tracing += 1
+        if USES_MONITORING:
+            _monitoring().stop_monitoring(all_threads=False)
+        try:
+            yield
+        finally:
+            info.is_tracing -= 1
+            if USES_MONITORING:
+                _monitoring().start_monitoring(all_threads=False)
+
+    def suspend(self, frame: FrameType) -> None:
+        """Stops the calling thread, shown with the stack of `frame`, which may be another thread's."""
+        thread = threading.current_thread()
+        if USES_MONITORING:
+            _monitoring().start_monitoring(all_threads=False)  # Makes the record that is turned off next.
+        with self._untraced():
+            self._db.set_suspend(thread, self._codes.CMD_SET_BREAK)
+            self._db.do_wait_suspend(thread, frame, "line", None)
+
+    def suspend_after(self, error: BaseException) -> None:
+        frames = [entry.tb_frame for entry in traceback_entries(error.__traceback__)]
+        shown = [frame for frame in frames if any(seen is frame for seen, _ in self.visible(frame)[:1])]
+        if shown:
+            raised = (type(error), error, error.__traceback__)
+            with self._untraced():
+                self._db.do_stop_on_unhandled_exception(threading.current_thread(), shown[-1], None, raised)
+
+    def _is_stepping(self, thread: Any) -> bool:
+        codes = self._codes
+        breaks = (codes.CMD_SET_BREAK, codes.CMD_SET_FUNCTION_BREAK, codes.CMD_SET_NEXT_STATEMENT)
+        exceptions = (codes.CMD_ADD_EXCEPTION_BREAK, codes.CMD_STEP_CAUGHT_EXCEPTION)
+        return thread.stop_reason not in (*breaks, *exceptions)
+
+    def keep_suspended(self, thread: threading.Thread) -> None:
+        self._info(thread).pydev_state = self._constants.STATE_SUSPEND
+
+    def _set_state(self, info: Any, step: int, frame: FrameType | None) -> None:
+        info.pydev_original_step_cmd = info.pydev_step_cmd = step
+        info.pydev_step_stop = frame
+        info.suspend_type = self._constants.PYTHON_SUSPEND
+        info.pydev_state = self._constants.STATE_RUN
+        info.update_stepping_info()
+
+    def run(self, thread: threading.Thread, how: str, frame: FrameType | None = None) -> None:
+        """Lets a thread continue or step. One that is not suspended steps from `frame`."""
+        name = _STEP_COMMANDS.get(how)
+        mine = "_MY_CODE" if self._db.get_use_libraries_filter() else ""
+        self._set_state(self._info(thread), getattr(self._codes, name + mine) if name else -1, frame)
+        if frame is not None:
+            self._trace_frames(thread, frame)
+
+    def pause(self, thread: threading.Thread, frame: FrameType | None) -> None:
+        self._db.set_suspend(thread, self._codes.CMD_THREAD_SUSPEND)
+        self._trace_frames(thread, frame)
+
+    def _trace_frames(self, thread: threading.Thread, frame: FrameType | None) -> None:
+        self._db.set_trace_for_frame_and_parents(thread.ident, frame)
+        self.refresh_monitoring()
+
+    def refresh_monitoring(self) -> None:
+        if USES_MONITORING:
+            _monitoring().update_monitor_events()
+            _monitoring().restart_events()
+
+    def trace_this_thread(self, traced: bool) -> None:
+        if USES_MONITORING:
+            return
+        if traced:
+            self._db.set_trace_for_frame_and_parents(threading.get_ident(), sys._getframe())
+        sys.settrace(self._db.trace_dispatch if traced else None)
+
+    def trace_other_threads(self, traced: bool) -> None:
+        """Threads that exist already need debugpy's native helper, which it has for x86 alone."""
+        threading.settrace(self._db.trace_dispatch if traced else None)
+        others = sys._current_frames().keys() - hidden_idents - {main_ident(), threading.get_ident()}
+        if others:
+            tracer = self._db.trace_dispatch if traced else _stop_tracing
+            import_module("pydevd_tracing").set_trace_to_threads(tracer, list(others))
+
+    def close(self) -> None:
+        self._db.pydb_disposed = True
+        self._constants.set_global_debugger(self._displaced)
+        if self._displaced is None:
+            if USES_MONITORING:
+                _monitoring().stop_monitoring(all_threads=True)
+        else:
+            self._displaced._clear_caches()
+            self._displaced.patch_threads()
+
+    def restore_displaced_tracer(self) -> None:
+        """On the main thread."""
+        if self._displaced is not None and not USES_MONITORING:
+            self._displaced.enable_tracing(self._displaced.trace_dispatch)
+
+
+def _stop_tracing(*_: object) -> None:
+    sys.settrace(None)
+
+
+class _Markable:
+    """Passes pydevd's marks on to a thread, but for `daemon`, which a running thread refuses."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        vars(self)["thread"] = thread
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "daemon":
+            setattr(vars(self)["thread"], name, value)

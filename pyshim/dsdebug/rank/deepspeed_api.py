@@ -1,0 +1,73 @@
+"""All that we use of DeepSpeed's internals. Each function gets its module from the program's own import."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from dsdebug.job.protocol import Json
+from dsdebug.rank.collectives import Channel, Ledger
+
+ENGINE = "deepspeed.runtime.engine"
+TORCH_BACKEND = "deepspeed.comm.torch"
+
+_engines: list[weakref.ref[Any]] = []
+
+
+def watch_engines(module: Any) -> None:
+    original = module.DeepSpeedEngine.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        # First, since memory often runs out while the engine is being built.
+        _engines[:] = [*(engine for engine in _engines if engine() is not None), weakref.ref(self)]
+        original(self, *args, **kwargs)
+
+    module.DeepSpeedEngine.__init__ = init
+
+
+def engines() -> list[Any]:
+    return [engine for reference in _engines if (engine := reference()) is not None]
+
+
+def training_step() -> int | None:
+    return max((vars(engine).get("global_steps", 0) for engine in engines()), default=None)
+
+
+def engine_facts() -> Json | None:
+    """What the memory estimate needs to know of the largest model."""
+    described = []
+    for engine in engines():
+        config = getattr(vars(engine).get("_config"), "_param_dict", None)
+        model = vars(engine).get("_modules", {}).get("module")
+        if config is not None and model is not None:
+            sizes = (getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
+            described.append({"parameters": sum(sizes), "config": config})
+    return max(described, key=lambda facts: facts["parameters"], default=None)
+
+
+def watch_shared_memory_reduce(module: Any, ledger: Ledger, channel_of: Callable[[Any], Channel]) -> None:
+    """On the CPU, `inference_all_reduce` goes round torch.distributed."""
+    original = getattr(module.TorchBackend, "inference_all_reduce", None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def inference_all_reduce(
+        self: Any, tensor: Any, op: Any, group: Any = None, *rest: Any, **kw: Any
+    ) -> Any:
+        if tensor.device.type != "cpu" or _is_compiling(module.torch):
+            return original(self, tensor, op, group, *rest, **kw)
+        whole = channel_of(group)
+        channel = ledger.channel(f"{whole.name} shared memory", whole.members, None)
+        ledger.begin_wait(ledger.issue("inference_all_reduce", channel))
+        try:
+            return original(self, tensor, op, group, *rest, **kw)
+        finally:
+            ledger.end_wait()
+
+    module.TorchBackend.inference_all_reduce = inference_all_reduce
+
+
+def _is_compiling(torch: Any) -> bool:
+    return hasattr(torch.compiler, "is_compiling") and bool(torch.compiler.is_compiling())

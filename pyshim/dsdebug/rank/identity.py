@@ -1,0 +1,92 @@
+"""Tells a rank from a launcher or a side process, by its command line and its environment."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+_LAUNCHER_SCRIPTS = {
+    "deepspeed",
+    "ds",
+    "deepspeed.pt",
+    "torchrun",
+    "accelerate",
+    "accelerate-launch",
+    "dsdebug",
+}
+_LAUNCHER_MODULES = (
+    "deepspeed.launcher.runner",
+    "deepspeed.launcher.launch",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli",
+    "dsdebug",
+    "dsdebug.__main__",
+)
+_OPTIONS_WITH_VALUE = "cmWX"
+_RANK_NUMBERS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
+_RANK_VARIABLES = (*_RANK_NUMBERS, "WORLD_SIZE", "SLURM_STEP_ID")
+
+
+class Target(NamedTuple):
+    """What a Python command line runs."""
+
+    kind: Literal["script", "module", "code"]
+    name: str
+
+
+def target_of(argv: Sequence[str]) -> Target:
+    words = iter(argv[1:])
+    for word in words:
+        if word == "--check-hash-based-pycs":
+            next(words, "")
+        elif word == "--":
+            return Target("script", next(words, ""))
+        elif word == "-":
+            break
+        elif not word.startswith("-"):
+            return Target("script", word)
+        elif option := next((letter for letter in word[1:] if letter in _OPTIONS_WITH_VALUE), None):
+            value = word.partition(option)[2] or next(words, "")
+            if option in "cm":
+                return Target("code" if option == "c" else "module", value)
+    return Target("code", "")
+
+
+def launcher_name(argv: Sequence[str]) -> str | None:
+    kind, name = target_of(argv)
+    if kind == "module":
+        return name if name in _LAUNCHER_MODULES else None
+    if kind == "script" and os.path.basename(name) in _LAUNCHER_SCRIPTS:
+        return os.path.basename(name)
+    as_module = "." + name.removesuffix(".py").replace("/", ".")
+    is_file = kind == "script" and name.endswith(".py")
+    return next(
+        (module for module in _LAUNCHER_MODULES if is_file and as_module.endswith(f".{module}")), None
+    )
+
+
+def rank_variables(environ: Mapping[str, str]) -> str:
+    return ",".join(environ.get(name, "") for name in _RANK_VARIABLES)
+
+
+def presumed_rank(
+    argv: Sequence[str], parent_argv: Sequence[str], environ: Mapping[str, str], inherited: bool
+) -> int | None:
+    """The rank that a process which is no launcher has for now; None for a side process.
+
+    `inherited`: its rank variables are unchanged since the Python process above it.
+    """
+    target = target_of(argv)
+    if target.kind == "code":
+        return None
+    named_by_launcher = launcher_name(parent_argv) is not None and target.name in parent_argv[2:]
+    has_variables = (
+        "LOCAL_RANK" in environ
+        or {"RANK", "WORLD_SIZE"} <= environ.keys()
+        or any(name in environ for name in ("SLURM_STEP_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"))
+    )
+    if not named_by_launcher and (inherited or not has_variables):
+        return None
+    numbers = (environ.get(name, "") for name in _RANK_NUMBERS)
+    return next((int(number) for number in numbers if number.isdecimal()), 0)

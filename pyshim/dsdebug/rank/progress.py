@@ -1,0 +1,80 @@
+"""Where this rank stands in its collectives, and whether it may go on waiting there."""
+
+import sys
+import time
+
+from dsdebug.job.protocol import Json
+from dsdebug.rank import torch_api
+from dsdebug.rank.collectives import Ledger, Wait
+from dsdebug.rank.stacks import main_frame
+from dsdebug.rank.threads import main_ident
+
+
+class Progress:
+    """Timeouts are lifted while a debugger is about, or from the start for a job made for debugging.
+    Then torch no longer enforces the program's own timeout, so `overdue` does."""
+
+    def __init__(self, lifted_from_start: bool) -> None:
+        self.ledger = Ledger()
+        self.groups = torch_api.ProcessGroups(self.ledger)
+        self.ledger.lifted = self._lifted_from_start = lifted_from_start
+        self._patient = False
+        self._patience_changes = 0
+        self._patience_ended = 0.0
+        self._standstill: tuple[object, float] = (None, 0.0)
+
+    @property
+    def may_be_overdue(self) -> bool:
+        latest = self.ledger.latest
+        return not self._patient and (self.ledger.lifted or (latest is not None and latest.lifted))
+
+    def set_patience(self, patient: bool) -> None:
+        if patient == self._patient:
+            return
+        self._patient, self._patience_ended = patient, time.monotonic()
+        self._patience_changes += 1
+        if not self._lifted_from_start:
+            self.ledger.lifted = patient
+            try:
+                self.groups.apply_timeouts()
+            except (AttributeError, RuntimeError, ValueError) as error:
+                if patient:
+                    sys.stderr.write(
+                        f"dsdebug: this torch cannot lift a running job's timeouts ({error}), so a long "
+                        "pause can time the job out. Start it with --hold-on-error to lift them early.\n"
+                    )
+
+    def patience_mark(self) -> int | None:
+        return None if self._patient else self._patience_changes
+
+    def overdue(self) -> Wait | None:
+        _, wait = self._current_wait() or (None, None)
+        if wait is None or self._patient or not wait.call.lifted or wait.call.channel.timeout is None:
+            return None
+        waited = time.monotonic() - max(wait.since, self._patience_ended)
+        return wait if waited > wait.call.channel.timeout else None
+
+    def describe(self) -> Json:
+        return {"wait": self.describe_wait(), "counts": self.ledger.counts()}
+
+    def describe_wait(self) -> Json | None:
+        ident, wait = self._current_wait() or (0, None)
+        if wait is None:
+            return None
+        name = torch_api.called_as(sys._current_frames().get(ident))
+        return {**wait.describe(), "name": name or wait.call.op}
+
+    def _current_wait(self) -> tuple[int, Wait] | None:
+        return self.ledger.oldest_wait() or self._device_wait()
+
+    def _device_wait(self) -> tuple[int, Wait] | None:
+        """With NCCL a rank waits later, at whatever next needs the device. So it counts as waiting while
+        its main thread stands at one instruction and the device has work left."""
+        latest, frame = self.ledger.latest, main_frame()
+        if latest is None or latest.channel.device_is_busy is None or frame is None:
+            return None
+        position = (latest, id(frame), frame.f_lasti)
+        if position != self._standstill[0] or not latest.channel.device_is_busy():
+            self._standstill = (position, time.monotonic())
+            return None
+        return main_ident(), Wait(latest, self._standstill[1])

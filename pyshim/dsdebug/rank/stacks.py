@@ -1,0 +1,89 @@
+"""Stacks and exceptions as plain data: lists of [file, line, function], outermost first."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+
+from dsdebug.install import PACKAGE_FOLDER
+from dsdebug.job.protocol import Json
+from dsdebug.rank.threads import hidden_idents, main_ident
+
+Place = tuple[str, int, str]
+
+MAX_FRAMES = 300
+_MAX_MESSAGE = 200_000
+_MAX_CAUSES = 10
+_LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/debugpy/")
+_LIBRARY_ROOTS = (os.path.dirname(os.__file__) + os.sep, "<")
+_OUR_ROOT = PACKAGE_FOLDER + os.sep
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_ours(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    return path.startswith(_OUR_ROOT) or "/pydevd" in path or path.startswith("_pydevd")
+
+
+def is_users(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    is_library = path.startswith(_LIBRARY_ROOTS) or any(mark in path for mark in _LIBRARY_MARKS)
+    return not is_library and not is_ours(frame)
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(main_ident())
+
+
+def place_of(frame: FrameType, line: int | None = None) -> Place:
+    return frame.f_code.co_filename, line or frame.f_lineno or 0, frame.f_code.co_name
+
+
+def user_place(frame: FrameType | None) -> Place | None:
+    return next((place_of(outer) for outer in outward(frame) if is_users(outer)), None)
+
+
+def stack_of(frame: FrameType | None) -> list[Place]:
+    return [place_of(outer) for outer in outward(frame) if not is_ours(outer)][:MAX_FRAMES][::-1]
+
+
+def other_threads() -> list[Json]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    stacks = {
+        ident: stack_of(frame)
+        for ident, frame in sys._current_frames().items()
+        if ident != main_ident() and ident not in hidden_idents
+    }
+    return [{"name": names.get(ident, "native"), "stack": stack} for ident, stack in stacks.items() if stack]
+
+
+def traceback_entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def describe_exception(error: BaseException, depth: int = 0) -> Json:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its str() failed)"
+    kind = type(error)
+    module = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
+    entries = traceback_entries(error.__traceback__)
+    frames = [place_of(entry.tb_frame, entry.tb_lineno) for entry in entries if not is_ours(entry.tb_frame)]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append((error.filename, error.lineno, "<module>"))
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return {
+        "type": module + kind.__qualname__,
+        "message": message[:_MAX_MESSAGE],
+        "frames": frames[-MAX_FRAMES:],
+        "cause": describe_exception(cause, depth + 1) if cause is not None and depth < _MAX_CAUSES else None,
+    }

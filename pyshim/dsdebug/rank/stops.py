@@ -1,0 +1,251 @@
+"""Stops and moves the threads of one process.
+
+A thread that waits in C cannot stop. For it a stand-in thread stops instead, and shows its frames: that
+is a frozen stop. Threads are known to the adapter by a key, which is 0 for the main one.
+"""
+
+import contextlib
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.rank.debugpy_api import Engine
+from dsdebug.rank.progress import Progress
+from dsdebug.rank.stacks import main_frame
+from dsdebug.rank.threads import main_ident, start_hidden
+
+MAIN = 0
+# How long a pause may take to land before the thread counts as stuck in C.
+_PAUSE_SECONDS = 0.15
+_STAND_IN_SECONDS = 5.0
+
+
+@dataclass
+class Stop:
+    id: int
+    key: int
+    thread: threading.Thread  # The one that pydevd has suspended.
+    frame: FrameType
+    move: int  # The adapter's last move of this thread, which tells it whether the stop is outdated.
+    soft: bool  # It came of a step, a pause or a wait, so any later move overrides it.
+    details: Json  # These replace what pydevd says of it.
+    frozen: bool = False
+    engine_thread: int = 0
+    shown: threading.Event = field(default_factory=threading.Event)
+
+
+class Stops:
+    """`_lock` guards the tables. No thread waits for another while it holds it."""
+
+    def __init__(
+        self, progress: Progress, emit: Callable[[str, Json], None], retrace: Callable[[], None]
+    ) -> None:
+        self.engine: Engine
+        self._progress = progress
+        self._emit = emit
+        self._retrace = retrace
+        self._lock = threading.RLock()
+        self._ids = itertools.count(1)
+        self._stops: dict[int, Stop] = {}
+        self._armed: dict[int, tuple[threading.Thread, Json]] = {}  # Threads on their way to a soft stop.
+        self._moves: dict[int, int] = {}
+        self._local = threading.local()
+        self._closed = False
+
+    @property
+    def any_armed(self) -> bool:
+        return bool(self._armed)
+
+    def get(self, key: int) -> Stop:
+        if stop := self._stops.get(key):
+            return stop
+        raise CallError("that thread is running")
+
+    @property
+    def current(self) -> Stop | None:
+        """The calling thread's."""
+        return getattr(self._local, "stop", None)
+
+    @contextlib.contextmanager
+    def described(self, details: Json) -> Iterator[None]:
+        """Gives the details of a stop that the calling thread is about to make."""
+        self._local.details = details
+        try:
+            yield
+        finally:
+            vars(self._local).pop("details", None)
+
+    @contextlib.contextmanager
+    def suspending(self, frame: FrameType, is_stepping: bool) -> Iterator[bool]:
+        stop = vars(self._local).pop("stand_in", None) or self._register(frame, is_stepping)
+        if stop is None:
+            yield False
+            return
+        outer, self._local.stop = self.current, stop
+        try:
+            yield True
+        finally:
+            self._local.stop = outer
+            with self._lock:
+                if self._stops.get(stop.key) is stop:
+                    del self._stops[stop.key]
+            self._emit("resumed", {"thread": stop.key, "stop": stop.id})
+            if not stop.frozen:
+                self._retrace()
+
+    def _register(self, frame: FrameType, is_stepping: bool) -> Stop | None:
+        thread = threading.current_thread()
+        key = MAIN if thread.ident == main_ident() else threading.get_native_id()
+        details = vars(self._local).pop("details", {})
+        if key == MAIN:
+            self.thaw()
+        with self._lock:
+            _, armed_details = self._armed.pop(key, (None, None))
+            if self._closed or (is_stepping and armed_details is None):
+                return None
+            self.engine.keep_suspended(thread)  # A Continue may have crossed with this breakpoint.
+            details = armed_details if is_stepping and armed_details else details
+            stop = Stop(next(self._ids), key, thread, frame, self._moves.get(key, 0), is_stepping, details)
+            self._stops[key] = stop
+            return stop
+
+    def announce(self, said: Json) -> None:
+        """On the stopping thread, once pydevd can answer for its frames."""
+        stop = self.current
+        assert stop
+        stop.engine_thread = said["threadId"]
+        places = self.engine.visible(stop.frame)
+        body = {
+            **{name: said.get(name) for name in ("reason", "description", "text", "hitBreakpointIds")},
+            "thread": stop.key,
+            "name": "" if stop.key == MAIN else stop.thread.name,
+            "stop": stop.id,
+            "move": stop.move,
+            "soft": stop.soft,
+            "frozen": stop.frozen,
+            "places": [(path, frame.f_lineno, frame.f_code.co_name) for frame, path in places],
+        }
+        self._emit("stopped", {**body, **stop.details})
+        stop.shown.set()
+
+    def move(self, key: int, how: str, move: int, seen: int | None, depth: int = 0) -> None:
+        """`seen` is the stop that the adapter knows of. A breakpoint hit since then stays."""
+        with self._lock:
+            self._moves[key] = move
+            stop = self._stops.get(key)
+            if stop and not stop.soft and stop.id != seen:
+                return
+            thread, _ = self._armed.pop(key, (None, None))
+            frame = None
+            if stop and stop.frozen:
+                thread, places = threading.main_thread(), self.engine.visible(stop.frame)
+                frame = places[depth][0] if depth < len(places) else None
+                # Its line has been entered already, and what it waits in is not Python.
+                how = "continue" if frame is None else "next" if how == "stepIn" else how
+            elif stop:
+                thread = stop.thread
+                del self._stops[key]
+            if thread is not None:
+                if how != "continue":
+                    self._armed[key] = (thread, {})
+                self.engine.run(thread, how, frame)
+        self._retrace()
+        if stop and stop.frozen:
+            self.thaw()
+
+    def arm_entry(self, frame: FrameType) -> None:
+        with self._lock:
+            self._armed[MAIN] = (threading.main_thread(), {"reason": "entry"})
+            self.engine.run(threading.main_thread(), "next", frame)
+        self._retrace()
+
+    def pause(self, move: int) -> None:
+        with self._lock:
+            self._moves[MAIN] = move
+            if (stop := self._stops.get(MAIN)) and not stop.frozen:
+                return
+            self._armed[MAIN] = (threading.main_thread(), {"reason": "pause"})
+            self.engine.pause(threading.main_thread(), main_frame())
+        self._retrace()
+
+        def freeze_if_stuck() -> None:
+            time.sleep(_PAUSE_SECONDS)
+            wait = self._progress.describe_wait()
+            description = f"waiting in {wait['name']}" if wait else "paused in library or native code"
+            self._freeze({"reason": "pause", "description": description}, lambda: self._is_pausing(move))
+
+        start_hidden(freeze_if_stuck)
+
+    def _is_pausing(self, move: int) -> bool:
+        return MAIN in self._armed and self._moves[MAIN] == move
+
+    def show_waiting(self, channel: str, number: int, details: Json) -> None:
+        """Freezes the main thread if the process is still in that collective, until it comes out."""
+
+        def still_waits() -> bool:
+            self._progress.ledger.on_wait_end = self._end_waiting
+            wait = self._progress.describe_wait()
+            return wait is not None and (wait["channel"], wait["number"]) == (channel, number)
+
+        self._freeze({"reason": "pause", "waiting": True, **details}, still_waits)
+
+    def _end_waiting(self) -> None:
+        with self._lock:
+            stop = self._stops.get(MAIN)
+            if stop is self.current and stop is not None:
+                return
+            self._progress.ledger.on_wait_end = None
+        if stop and stop.details.get("waiting"):
+            self.thaw()
+
+    def _freeze(self, details: Json, is_needed: Callable[[], bool]) -> None:
+        with self._lock:
+            frame = main_frame()
+            if self._closed or MAIN in self._stops or frame is None or not is_needed():
+                return
+            thread = threading.Thread(target=lambda: self._stand_in(stop), name="dsdebug", daemon=True)
+            stop = Stop(next(self._ids), MAIN, thread, frame, self._moves.get(MAIN, 0), True, details, True)
+            thread.start()
+            self._stops[MAIN] = stop
+        stop.shown.wait(_STAND_IN_SECONDS)
+
+    def _stand_in(self, stop: Stop) -> None:
+        self.engine.trace_this_thread(False)
+        self._local.stand_in = stop
+        self.engine.suspend(stop.frame)
+
+    def thaw(self) -> None:
+        """Returns when the stand-in has gone: after an expression, it writes the frame's locals back."""
+        with self._lock:
+            stop = self._stops.get(MAIN)
+            if stop is None or not stop.frozen or stop is self.current:
+                return
+            del self._stops[MAIN]
+        stop.shown.wait(_STAND_IN_SECONDS)
+        self.engine.run(stop.thread, "continue")
+        stop.thread.join(_STAND_IN_SECONDS)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            keys = [(key, stop.id) for key, stop in self._stops.items()]
+            keys += [(key, 0) for key in self._armed]
+        for key, seen in keys:
+            self.move(key, "continue", 0, seen)
+        self._progress.ledger.on_wait_end = None
+
+
+def on_entry(callback: Callable[[FrameType], None]) -> None:
+    """Calls back once, as the program's own module is about to run its first line."""
+
+    def watch(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_globals.get("__name__") == "__main__":
+            sys.setprofile(None)
+            callback(frame)
+
+    sys.setprofile(watch)

@@ -1,0 +1,166 @@
+"""Which debugger, if any, is in this process: ours, a stock one, or none. debugpy loads only for one."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.job.ticket import Ticket
+from dsdebug.rank import debugpy_api, reach, snapshot
+from dsdebug.rank.link import Link
+from dsdebug.rank.progress import Progress
+from dsdebug.rank.stacks import main_frame
+
+if TYPE_CHECKING:
+    from dsdebug.rank.debugger import Debugger
+
+_STOCK_POLL_SECONDS = 0.05
+
+
+class Visit:
+    def __init__(self, ticket: Ticket, progress: Progress) -> None:
+        self._ticket = ticket
+        self._progress = progress
+        self._lock = threading.RLock()  # Over `_settings` and `_debugger`.
+        self._settings: Json | None = None
+        self._debugger: Debugger | None = None
+        self._has_stock = False
+        self._stock_was_attached = False
+        self._stop_on_entry = False
+        self.link: Link | None = None
+        self.rank = -1
+        self.is_worker = False
+        self.at_entry = False  # The program's first line is still to come.
+        self.has_begun = False  # Some debugger has let the job start.
+
+    @property
+    def _includes_us(self) -> bool:
+        settings = self._settings
+        return settings is not None and (settings["ranks"] is None or self.rank in settings["ranks"])
+
+    @property
+    def _is_interactive(self) -> bool:
+        return self._settings is not None and self._settings["interactive"]
+
+    @property
+    def can_stop(self) -> bool:
+        return (self._includes_us and self._is_interactive) or self.stock_is_attached
+
+    @property
+    def is_passed_over(self) -> bool:
+        """The user is debugging other ranks, or only printing, and wants this one to run."""
+        return self._settings is not None and not self.can_stop
+
+    @property
+    def stock_is_attached(self) -> bool:
+        return self._has_stock and self._debugger is None and debugpy_api.stock_is_attached()
+
+    @property
+    def stock_poll_seconds(self) -> float | None:
+        """A stock debugger tells us nothing, so we look."""
+        return _STOCK_POLL_SECONDS if self._has_stock else None
+
+    def stock_attachment_change(self) -> bool | None:
+        before, self._stock_was_attached = self._stock_was_attached, self.stock_is_attached
+        return None if before == self._stock_was_attached else self._stock_was_attached
+
+    def meet_stock_debugger(self, parent: Json | None) -> None:
+        """Connects to the stock adapter that debugs our launcher, or opens this rank's own port."""
+        assert self.link
+        port = None if self._ticket.listen is None else self._ticket.listen + (snapshot.local_rank() or 0)
+        try:
+            if parent:
+                self.link.notify("facts", stock_attached=True)
+                debugpy_api.connect_to_stock(parent)
+            elif port is not None:
+                debugpy_api.listen_for_stock(self._ticket.debugpy, port)
+                self.link.notify("facts", listen=port)
+            else:
+                return
+        except Exception as error:
+            doing = "reach the debugger" if parent else f"listen on port {port}"
+            sys.stderr.write(f"dsdebug: rank {self.rank} cannot {doing}: {error}\n")
+            return
+        self._has_stock = True
+
+    def preload(self) -> None:
+        """While the rank waits anyway. A failure shows when a debugger comes."""
+        with self._lock:
+            debugpy_api.try_loading(self._ticket.debugpy)
+
+    def configure(self, settings: Json) -> None:
+        assert self.link
+        with self._lock:
+            self._settings = settings
+            outcome: Json = {"version": settings["version"], "breakpoints": {}, "problem": None}
+            try:
+                if self._includes_us and (self._debugger or not self.is_worker or _needs_worker(settings)):
+                    outcome["breakpoints"] = self._open().configure(settings)
+                    self._stop_on_entry = self.at_entry and settings["stopOnEntry"]
+            except Exception as error:
+                self._settings = {**settings, "ranks": []}
+                outcome["problem"] = str(error) if isinstance(error, CallError) else repr(error)
+            self.has_begun = True
+        self.link.notify("event", kind="configured", body=outcome)
+
+    def prepare_main_thread(self) -> None:
+        if self._stop_on_entry and (debugger := self._debugger):
+            self._stop_on_entry = False
+            debugger.stop_on_entry()
+
+    def end(self) -> None:
+        with self._lock:
+            debugger, self._debugger, self._settings = self._debugger, None, None
+        if debugger:
+            debugger.close()
+
+    def forget_parent(self) -> None:
+        if self._debugger:
+            self._debugger.abandon()
+        if self._debugger or self._has_stock:
+            debugpy_api.forget_parent()
+
+    def handle(self, op: str, args: Json, answer: Callable[[Any], None]) -> None:
+        if self._debugger is None:
+            raise CallError(f"rank {self.rank} is not being debugged")
+        self._debugger.handle(op, args, answer)
+
+    def stop_at(self, frame: FrameType) -> None:
+        if self.stock_is_attached:
+            debugpy_api.stock_breakpoint()
+        elif debugger := self._ready_debugger():
+            debugger.stop_at(frame, "breakpoint")
+
+    def stop_after(self, error: BaseException, *, always: bool) -> None:
+        if self.stock_is_attached:
+            debugpy_api.stock_stop_after(error, always=always)
+        elif (settings := self._settings) and (always or "uncaught" in settings["filters"]):
+            if debugger := self._ready_debugger():
+                debugger.stop_after(error)
+
+    def _ready_debugger(self) -> "Debugger | None":
+        with self._lock:
+            if self._settings is None or not self.can_stop:
+                return None
+            if self._debugger is None:
+                self._open().configure(self._settings)
+            return self._debugger
+
+    def _open(self) -> "Debugger":
+        if self._debugger is None:
+            from dsdebug.rank.debugger import Debugger
+
+            assert self.link
+            assert self._settings
+            if debugpy_api.stock_is_attached():
+                raise CallError("a stock debugger is attached to it")
+            debugpy_api.load(self._ticket.debugpy)
+            self._debugger = Debugger(self.link, self._progress, self._settings)
+        return self._debugger
+
+
+def _needs_worker(settings: Json) -> bool:
+    """A breakpoint in the training loop is no reason to load a debugger into every data worker."""
+    return reach.is_anywhere(settings) or reach.could_be_called(reach.sites(settings), main_frame(), None)

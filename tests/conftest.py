@@ -1,0 +1,91 @@
+"""Every test gets a runtime folder of its own, and fails if it leaves a process behind."""
+
+import os
+import shutil
+import sys
+import tempfile
+import textwrap
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.dap import Editor
+from support.jobs import Terminal
+from support.waiting import eventually
+
+MARK = "DSDEBUG_TEST_MARK"
+
+# As in an activated environment: DeepSpeed needs ninja, and tests call `dsdebug` and `torchrun` by name.
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+
+
+def marked_processes(mark):
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if process.pid != os.getpid() and process.environ().get(MARK) == mark:
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
+
+
+@pytest.fixture(autouse=True)
+def runtime_folder(monkeypatch):
+    mark = uuid.uuid4().hex
+    folder = Path(tempfile.mkdtemp(prefix="dsd-"))  # Short, as a socket's path must be.
+    monkeypatch.setenv(MARK, mark)
+    monkeypatch.setenv("DSDEBUG_RUNTIME_DIR", str(folder))
+    yield folder
+    try:
+        eventually(lambda: not marked_processes(mark), seconds=20)
+    except AssertionError:
+        leaked = marked_processes(mark)
+        described = [f"{process.pid} {' '.join(process.cmdline())}" for process in leaked]
+        for process in leaked:
+            process.kill()
+        pytest.fail("the test left processes behind:\n" + "\n".join(described))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a file into the test's folder, and returns its path."""
+
+    def write_file(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    return write_file
+
+
+@pytest.fixture
+def terminal(tmp_path, runtime_folder):
+    with Terminal(tmp_path) as opened:
+        yield opened
+
+
+@pytest.fixture
+def editor(tmp_path, runtime_folder):
+    with Editor(tmp_path) as opened:
+        yield opened
+
+
+@pytest.fixture
+def debug(write, editor):
+    """Launches a script as F5 would. `break_at` names `# @marker` comments in it."""
+
+    def launch(source, *, ranks=2, break_at=(), filters=("uncaught",), **config):
+        script = source if isinstance(source, Path) else write("train.py", source)
+        session = editor.launch(program=str(script), launcherArgs=["--num_gpus", str(ranks)], **config)
+        session.script = script
+        session.break_at(script, *([break_at] if isinstance(break_at, str) else break_at))
+        session.start(filters)
+        return session
+
+    return launch
