@@ -19,6 +19,7 @@ from dsdebug.configs.shell.syntax import (
 WORD_ENDS = " \t\n;&|()<>"
 
 _PLAIN = re.compile(r"""[^\s;&|()<>'"\\$`{}\[\]/:]+|[ ]+|.""", re.DOTALL)
+_PLAIN_WORD = re.compile(r"[\w./:=,\[\]-]+(?=[ \t\n;]|\Z)")  # most words, read in one step
 _SIMPLE_PARAMETER = re.compile(r"\$([A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-])")
 _PARAMETER_HEAD = re.compile(r"\$\{([#!](?=[\w@*]))?([A-Za-z_][A-Za-z0-9_]*|[0-9]{1,4}|[@*#?$!-])?")
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|")
@@ -51,6 +52,10 @@ class WordReader(ABC):
         return self.text.startswith(prefixes, self.position)
 
     def word(self, ends: str = WORD_ENDS) -> Word:
+        if ends == WORD_ENDS and (plain := _PLAIN_WORD.match(self.text, self.position)):
+            self.count_piece()
+            self.position = plain.end()
+            return Word((Text(plain[0], False),), plain[0], plain[0])
         start = self.position
         parts: list[Part] = []
         bare = ""
@@ -66,7 +71,8 @@ class WordReader(ABC):
             else:
                 found = self._next(quoted=False)
             source = self.text[before : self.position]
-            bare += source if found == [Text(source, False)] else "_" * len(source)
+            is_bare = len(found) == 1 and isinstance(found[0], Text) and not found[0].quoted
+            bare += source if is_bare else "_" * len(source)
             parts += found
         return Word(_joined(parts), self.text[start : self.position], bare)
 
