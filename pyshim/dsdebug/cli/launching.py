@@ -14,7 +14,7 @@ from dsdebug.job.front import Front, leave_as
 from dsdebug.job.spec import JobSpec
 from dsdebug.job.ticket import Ticket, with_hook
 from dsdebug.launch.plan import LaunchPlan
-from dsdebug.rank import debugpy_api
+from dsdebug.rank.debugpy_api import stock
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ async def see_through(launch: Launch, on_start: Callable[[Front], None] = lambda
         for command in launch.spec.commands
     ]
     front = Front(ticket, replace(launch.spec, commands=commands))
-    with debugpy_api.children_untouched(), pid_file(launch.plan):
+    with stock.children_untouched(), pid_file(launch.plan):
         await front.start()
-        debugpy_api.spare_from_stock(front.supervisor_pid)
+        stock.spare(front.supervisor_pid)
         on_start(front)
         if not launch.tracepoints:
             return await front.wait()
@@ -54,7 +54,7 @@ async def see_through(launch: Launch, on_start: Callable[[Front], None] = lambda
 
 def _under_stock_debugger(launch: Launch) -> Launch:
     """Each rank joins the stock session that debugs us, as a session of its own."""
-    session = debugpy_api.stock_session()
+    session = stock.session()
     if session is None or launch.ticket.wait or launch.ticket.listen is not None:
         return launch
     ticket, spec = launch.ticket._replace(lift_timeouts=True), replace(launch.spec, stock_debugger=session)

@@ -11,7 +11,7 @@ from dsdebug.errors import UserError
 from dsdebug.job.spec import Command, JobSpec
 from dsdebug.launch.flags import LaunchRequest, add_launcher_flags, parse_with, request_from
 from dsdebug.launch.plan import LaunchPlan, plan_launch
-from dsdebug.rank import debugpy_api
+from dsdebug.rank.debugpy_api import stock
 
 _NEED_ANOTHER_PROCESS = {
     "wait": "--wait",
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
     obstacle = _obstacle_to_in_process(options, request, launch.plan)
     if options.in_process and obstacle:
         raise UserError(f"--in-process cannot go with {obstacle}.")
-    if options.in_process or (debugpy_api.stock_session() and len(launch.plan.ranks) == 1 and not obstacle):
+    if options.in_process or (stock.session() and len(launch.plan.ranks) == 1 and not obstacle):
         from dsdebug.rank.in_process import run_in_process
 
         with pid_file(launch.plan):
@@ -60,7 +60,7 @@ def main(argv: list[str]) -> int:
 def prepare(options: argparse.Namespace, python: str) -> Launch:
     request = request_from(options)
     tracepoints, report = read_tracepoints(options), report_file(options)
-    with debugpy_api.children_untouched():
+    with stock.children_untouched():
         plan = plan_launch(request, os.environ, python)
     for note in plan.notes:
         print(f"dsdebug: {note}", file=sys.stderr)

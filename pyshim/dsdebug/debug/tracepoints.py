@@ -46,14 +46,18 @@ class _Printer(Observer):
         self._warned: set[str] = set()
 
     async def run(self) -> None:
-        while True:
-            if self.group.stopped:
-                await self._serve_stopped()
-            else:
-                await self.group.changed(1 if self._visits else None)
-            self.flush(
-                lambda visit: time.monotonic() - visit.began > _FOLD_SECONDS or not self._missing(visit)
-            )
+        try:
+            while True:
+                await self._serve_or_wait()
+        finally:
+            await self.group.detach()  # Whatever goes wrong here, the ranks run on.
+
+    async def _serve_or_wait(self) -> None:
+        if self.group.stopped:
+            await self._serve_stopped()
+        else:
+            await self.group.changed(1 if self._visits else None)
+        self.flush(lambda visit: time.monotonic() - visit.began > _FOLD_SECONDS or not self._missing(visit))
 
     def on_placed(self, member: Member, breakpoints: Json) -> None:
         problems = [f"--at is off in {member.name}: {member.problem}"] if member.problem else []
@@ -151,7 +155,6 @@ async def printing(job: str, tracepoints: Sequence[Tracepoint]) -> AsyncIterator
         await printer.group.attach(await client.connect(job))
     printer.group.publish()
     task = asyncio.ensure_future(printer.run())
-    task.add_done_callback(lambda _: [host.peer.close() for host in printer.group.hosts])
     yield
     task.cancel()
     printer.flush(lambda _: True)

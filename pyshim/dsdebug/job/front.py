@@ -17,7 +17,7 @@ from dsdebug.job import linux, registry
 from dsdebug.job.children import end_descendants
 from dsdebug.job.ending import remove_shared_memory
 from dsdebug.job.output import write_all
-from dsdebug.job.peer import Peer
+from dsdebug.job.peer import Handlers, Peer
 from dsdebug.job.signals import SignalListener
 from dsdebug.job.spec import JobSpec
 from dsdebug.job.ticket import Ticket
@@ -47,14 +47,15 @@ class Front:
             # In a group of its own, since what kills our whole group must leave it to clean up.
             self.supervisor_pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
         self._signals = SignalListener(self._on_signal)
-        handlers = {
+        handlers: Handlers = {
             "started": self._on_started,
             "refused": self._on_refused,
             "met": lambda meeting_point: self._meeting_points.add(meeting_point),
             "finished": self._on_finished,
         }
         self._supervisor = await Peer.connect(handlers, sock=ours)
-        self._supervisor.closed.add_done_callback(lambda _: (self._started.set(), self._finished.set()))
+        self._supervisor.closed.add_done_callback(lambda _: self._started.set())
+        self._supervisor.closed.add_done_callback(lambda _: self._finished.set())
         ticket, spec = self._ticket._asdict(), asdict(self._spec)
         self._supervisor.notify("start", ticket=ticket, spec=spec, process_group=os.getpgrp())
         await self._started.wait()

@@ -28,7 +28,7 @@ class Peer:
         self._ids = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self.closed = asyncio.ensure_future(self._read())
+        self.closed: asyncio.Future[Any] = asyncio.ensure_future(self._read())
 
     @classmethod
     async def connect(cls, handlers: Handlers | None = None, **where: Any) -> "Peer":

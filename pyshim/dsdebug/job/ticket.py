@@ -56,7 +56,8 @@ def with_hook(environ: Mapping[str, str], ticket: Ticket, *, through_shells: boo
 def without_hook(environ: Mapping[str, str]) -> dict[str, str]:
     plain = {name: value for name, value in environ.items() if not name.startswith("PYTHON_DSDEBUG_")}
     if hook := environ.get(HOOK_VARIABLE):
-        if kept := [entry for entry in plain.pop("PYTHONPATH", hook).split(os.pathsep) if entry != hook]:
+        kept = [entry for entry in plain.pop("PYTHONPATH", hook).split(os.pathsep) if entry != hook]
+        if kept:
             plain["PYTHONPATH"] = os.pathsep.join(kept)
     if BASH_ENV_VARIABLE in environ:
         plain.pop("BASH_ENV", None)

@@ -1,7 +1,7 @@
 """Brings pydevd's breakpoints in line with the debugger's settings."""
 
 from dsdebug.job.protocol import Json
-from dsdebug.rank.debugpy_api import Engine
+from dsdebug.rank.debugpy_api.engine import Engine
 
 # The agent handles "uncaught" itself, which needs no tracer.
 _ENGINE_FILTERS = ("raised", "userUnhandled")

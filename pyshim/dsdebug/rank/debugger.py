@@ -11,7 +11,7 @@ from dsdebug.job.protocol import CallError, Json
 from dsdebug.rank import reach, stacks, threads
 from dsdebug.rank.breakpoints import Breakpoints
 from dsdebug.rank.collectives import Channel
-from dsdebug.rank.debugpy_api import Engine
+from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.link import Link
 from dsdebug.rank.progress import Progress
 from dsdebug.rank.stops import Stops, on_entry

@@ -10,9 +10,10 @@ from types import ModuleType
 
 from dsdebug.job.ending import remove_shared_memory
 from dsdebug.launch.ranks import RankCommand
-from dsdebug.rank import debugpy_api, torch_api
 from dsdebug.rank.collectives import Ledger
+from dsdebug.rank.debugpy_api import stock
 from dsdebug.rank.imports import after_import
+from dsdebug.rank.torch_api import groups
 
 
 def run_in_process(rank: RankCommand, *, is_module: bool) -> int:
@@ -23,13 +24,13 @@ def run_in_process(rank: RankCommand, *, is_module: bool) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=True)
-    debugpy_api.hide_our_code_from_stock()
+    stock.look_past_us()
     sys.argv = [target, *arguments]
     launcher_main, main = sys.modules["__main__"], ModuleType("__main__")
     sys.modules["__main__"] = main
     _forget_our_path(launcher_main)
     # Wrapped by a stock debugger, a Python child that an import starts can hang for ever.
-    with debugpy_api.children_untouched():
+    with stock.children_untouched():
         if is_module:
             sys.path.insert(0, os.getcwd())
             runpy._run_module_as_main(target)  # type: ignore[attr-defined]
@@ -59,9 +60,9 @@ def _clean_up_once_met(meeting_point: str) -> None:
     def met(rank: int, world: int) -> None:
         atexit.register(remove_shared_memory, [meeting_point])
 
-    groups = torch_api.ProcessGroups(Ledger())
+    watched = groups.ProcessGroups(Ledger())
     after_import(
-        torch_api.C10D,
+        groups.C10D,
         "removing shared memory",
-        lambda c10d: groups.watch_meetings(c10d, lambda rank, world: (0, 1), met),
+        lambda c10d: watched.watch_meetings(c10d, lambda rank, world: (0, 1), met),
     )

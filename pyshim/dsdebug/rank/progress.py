@@ -4,10 +4,10 @@ import sys
 import time
 
 from dsdebug.job.protocol import Json
-from dsdebug.rank import torch_api
 from dsdebug.rank.collectives import Ledger, Wait
 from dsdebug.rank.stacks import main_frame
 from dsdebug.rank.threads import main_ident
+from dsdebug.rank.torch_api import groups
 
 
 class Progress:
@@ -16,7 +16,7 @@ class Progress:
 
     def __init__(self, lifted_from_start: bool) -> None:
         self.ledger = Ledger()
-        self.groups = torch_api.ProcessGroups(self.ledger)
+        self.groups = groups.ProcessGroups(self.ledger)
         self.ledger.lifted = self._lifted_from_start = lifted_from_start
         self._patient = False
         self._patience_changes = 0
@@ -61,7 +61,7 @@ class Progress:
         ident, wait = self._current_wait() or (0, None)
         if wait is None:
             return None
-        name = torch_api.called_as(sys._current_frames().get(ident))
+        name = groups.called_as(sys._current_frames().get(ident))
         return {**wait.describe(), "name": name or wait.call.op}
 
     def _current_wait(self) -> tuple[int, Wait] | None:

@@ -37,7 +37,7 @@ def path_here(client_path: str, mappings: list[Json]) -> str:
 
 
 def sites(settings: Json) -> set[Site]:
-    found = set()
+    found: set[Site] = set()
     for client_path, breakpoints in settings["breakpoints"].items():
         path = os.path.realpath(path_here(client_path, settings["options"].get("pathMappings", [])))
         found.update(_sites_in(path, [point["line"] for point in breakpoints]))

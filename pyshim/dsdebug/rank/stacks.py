@@ -28,7 +28,7 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 def is_ours(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
-    return path.startswith(_OUR_ROOT) or "/pydevd" in path or path.startswith("_pydevd")
+    return path.startswith((_OUR_ROOT, "_pydevd")) or "/pydevd/" in path
 
 
 def is_users(frame: FrameType) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from dsdebug.job.protocol import CallError, Json
-from dsdebug.rank.debugpy_api import Engine
+from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.progress import Progress
 from dsdebug.rank.stacks import main_frame
 from dsdebug.rank.threads import main_ident, start_hidden
@@ -82,7 +82,8 @@ class Stops:
 
     @contextlib.contextmanager
     def suspending(self, frame: FrameType, is_stepping: bool) -> Iterator[bool]:
-        stop = vars(self._local).pop("stand_in", None) or self._register(frame, is_stepping)
+        stand_in: Stop | None = vars(self._local).pop("stand_in", None)
+        stop = stand_in or self._register(frame, is_stepping)
         if stop is None:
             yield False
             return

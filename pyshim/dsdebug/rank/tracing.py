@@ -9,7 +9,8 @@ from types import CodeType
 from typing import Any
 
 from dsdebug.rank import reach
-from dsdebug.rank.debugpy_api import USES_MONITORING, Engine
+from dsdebug.rank.debugpy_api.engine import Engine
+from dsdebug.rank.debugpy_api.loading import USES_MONITORING
 from dsdebug.rank.threads import MainThreadCall, main_ident
 
 # These run each module's code. A global named `exec` in them comes before the builtin.

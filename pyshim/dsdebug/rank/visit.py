@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.ticket import Ticket
-from dsdebug.rank import debugpy_api, reach, snapshot
+from dsdebug.rank import reach, snapshot
+from dsdebug.rank.debugpy_api import loading, stock
 from dsdebug.rank.link import Link
 from dsdebug.rank.progress import Progress
 from dsdebug.rank.stacks import main_frame
@@ -55,7 +56,7 @@ class Visit:
 
     @property
     def stock_is_attached(self) -> bool:
-        return self._has_stock and self._debugger is None and debugpy_api.stock_is_attached()
+        return self._has_stock and self._debugger is None and stock.is_attached()
 
     @property
     def stock_poll_seconds(self) -> float | None:
@@ -73,9 +74,9 @@ class Visit:
         try:
             if parent:
                 self.link.notify("facts", stock_attached=True)
-                debugpy_api.connect_to_stock(parent)
+                stock.connect(parent)
             elif port is not None:
-                debugpy_api.listen_for_stock(self._ticket.debugpy, port)
+                stock.listen(self._ticket.debugpy, port)
                 self.link.notify("facts", listen=port)
             else:
                 return
@@ -88,7 +89,7 @@ class Visit:
     def preload(self) -> None:
         """While the rank waits anyway. A failure shows when a debugger comes."""
         with self._lock:
-            debugpy_api.try_loading(self._ticket.debugpy)
+            loading.try_loading(self._ticket.debugpy)
 
     def configure(self, settings: Json) -> None:
         assert self.link
@@ -120,7 +121,7 @@ class Visit:
         if self._debugger:
             self._debugger.abandon()
         if self._debugger or self._has_stock:
-            debugpy_api.forget_parent()
+            loading.forget_parent()
 
     def handle(self, op: str, args: Json, answer: Callable[[Any], None]) -> None:
         if self._debugger is None:
@@ -129,16 +130,21 @@ class Visit:
 
     def stop_at(self, frame: FrameType) -> None:
         if self.stock_is_attached:
-            debugpy_api.stock_breakpoint()
+            stock.stop_here()
         elif debugger := self._ready_debugger():
             debugger.stop_at(frame, "breakpoint")
 
     def stop_after(self, error: BaseException, *, always: bool) -> None:
         if self.stock_is_attached:
-            debugpy_api.stock_stop_after(error, always=always)
-        elif (settings := self._settings) and (always or "uncaught" in settings["filters"]):
-            if debugger := self._ready_debugger():
-                debugger.stop_after(error)
+            stock.stop_after(error, always=always)
+            return
+        settings = self._settings
+        if (
+            settings
+            and (always or "uncaught" in settings["filters"])
+            and (debugger := self._ready_debugger())
+        ):
+            debugger.stop_after(error)
 
     def _ready_debugger(self) -> "Debugger | None":
         with self._lock:
@@ -154,9 +160,9 @@ class Visit:
 
             assert self.link
             assert self._settings
-            if debugpy_api.stock_is_attached():
+            if stock.is_attached():
                 raise CallError("a stock debugger is attached to it")
-            debugpy_api.load(self._ticket.debugpy)
+            loading.load(self._ticket.debugpy)
             self._debugger = Debugger(self.link, self._progress, self._settings)
         return self._debugger
 

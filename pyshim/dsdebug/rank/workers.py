@@ -4,9 +4,9 @@ import functools
 import os
 from typing import Any
 
-from dsdebug.rank import torch_api
 from dsdebug.rank.agent import Agent
 from dsdebug.rank.imports import after_import
+from dsdebug.rank.torch_api import processes
 
 
 def watch_children(agent: Agent) -> None:
@@ -19,12 +19,13 @@ def _follow(agent: Agent, module: Any) -> None:
 
     @functools.wraps(original)
     def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
-        target, arguments = getattr(process, "_target", None), getattr(process, "_args", ())
-        if torch_api.is_spawned_rank(target):
+        target = getattr(process, "_target", None)
+        arguments: tuple[Any, ...] = getattr(process, "_args", ())
+        if processes.is_spawned_rank(target):
             process._args = (_reporting(agent, arguments[0]), *arguments[1:])
             agent.join_as_rank(arguments[1])
         else:
-            number = torch_api.loader_worker_id(target, arguments)
+            number = processes.loader_worker_id(target, arguments)
             agent.join_as_worker(process.name if number is None else f"worker {number}")
         del target, arguments
         return original(process, *args, **kwargs)

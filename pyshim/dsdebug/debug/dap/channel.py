@@ -50,7 +50,7 @@ class Channel:
         self._output = os.dup(1)
         os.dup2(2, 1)  # A stray print must not break the protocol.
         self._seqs = itertools.count(1)
-        self._responses: dict[int, asyncio.Future[Json]] = {}
+        self._responses: dict[str, asyncio.Future[Json]] = {}
         self.closed = asyncio.Event()
         self.problem: str | None = None
 
@@ -85,7 +85,7 @@ class Channel:
 
     async def request(self, command: str, arguments: Json) -> Json:
         seq = self._send({"type": "request", "command": command, "arguments": arguments})
-        response = await self._responses.setdefault(seq, asyncio.Future())
+        response = await self._responses.setdefault(str(seq), asyncio.Future())
         if not response.get("success"):
             raise UserError(f"the editor refused {command}: {response.get('message')}")
         return response.get("body") or {}
@@ -93,9 +93,10 @@ class Channel:
     def _receive(self, message: Json, on_request: Callable[[Json], None]) -> None:
         if message.get("type") == "request":
             on_request(message)
-        elif isinstance(seq := message.get("request_seq"), int):
-            if (waiter := self._responses.pop(seq, None)) and not waiter.done():
-                waiter.set_result(message)
+            return
+        waiter = self._responses.pop(str(message.get("request_seq")), None)
+        if waiter and not waiter.done():
+            waiter.set_result(message)
 
     def _send(self, message: Json) -> int:
         content = json.dumps({"seq": (seq := next(self._seqs)), **message}).encode()

@@ -70,7 +70,9 @@ class Console:
         self, ranks: frozenset[int] | None, expression: str, context: str, frame: Reference | None
     ) -> Json:
         threads, answers = self._choose(ranks, frame.thread if frame else None)
-        tasks = across.start_evaluating(self._group, threads, expression, context, frame and frame.frame)
+        tasks = across.start_evaluating(
+            self._group, threads, expression, context, frame.frame if frame else None
+        )
         try:
             if tasks:
                 await asyncio.wait(tasks.values(), timeout=SLOW_SECONDS)

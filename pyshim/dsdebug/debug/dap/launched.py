@@ -5,12 +5,13 @@ import codecs
 import os
 import socket
 import subprocess
+from typing import Any
 
 from dsdebug.debug.dap.channel import Channel
 from dsdebug.errors import UserError
 from dsdebug.install import own_command
 from dsdebug.job import linux
-from dsdebug.job.peer import Peer
+from dsdebug.job.peer import Handlers, Peer
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, Json
 
 _TERMINAL_SECONDS = 60.0
@@ -25,7 +26,7 @@ class LaunchedJob:
         self._title = title
         self._launcher: asyncio.Future[Peer] = asyncio.Future()
         self._job: asyncio.Future[str] = asyncio.Future()
-        self._output: asyncio.Future[object] | None = None
+        self._output: asyncio.Future[Any] | None = None
         self._status = 1
 
     @property
@@ -87,8 +88,8 @@ class LaunchedJob:
             start_new_session=True,
         )
         shown = (self._show(process.stdout, "stdout"), self._show(process.stderr, "stderr"), process.wait())
-        self._output = output = asyncio.ensure_future(asyncio.gather(*shown))
-        await asyncio.wait([self._launcher, output], return_when=asyncio.FIRST_COMPLETED)
+        self._output = asyncio.gather(*shown)
+        await asyncio.wait([self._launcher, self._output], return_when=asyncio.FIRST_COMPLETED)
         if not self._launcher.done():
             raise UserError(f"the launcher ended at once, with status {process.returncode}. See its output.")
 
@@ -101,7 +102,7 @@ class LaunchedJob:
         if self._launcher.done() or linux.peer_identity(writer.get_extra_info("socket"))[1] != os.getuid():
             writer.close()
             return
-        handlers = {
+        handlers: Handlers = {
             "launch": lambda: self._request,
             "started": lambda job: self._job.set_result(job),
             "refused": self._refuse,

@@ -26,12 +26,12 @@ from dsdebug.job.protocol import CallError, Json
 from dsdebug.rankset import name_ranks
 
 _SUPPORTED = (
-    "supportsCancelRequest supportsClipboardContext supportsCompletionsRequest supportsConditionalBreakpoints "
+    "supportsCancelRequest supportsClipboardContext supportsCompletionsRequest "
     "supportsConfigurationDoneRequest supportsDelayedStackTraceLoading supportsEvaluateForHovers "
     "supportsExceptionInfoRequest supportsFunctionBreakpoints supportsGotoTargetsRequest "
     "supportsHitConditionalBreakpoints supportsLogPoints supportsSetExpression supportsSetVariable "
     "supportsSingleThreadExecutionRequests supportsTerminateRequest supportsValueFormattingOptions "
-    "supportTerminateDebuggee"
+    "supportsConditionalBreakpoints supportTerminateDebuggee"
 )
 _ATTACH_SECONDS = 10.0
 

@@ -1,13 +1,10 @@
-"""All that we use of debugpy's internals, and of pydevd inside it. Importing this loads neither.
+"""pydevd, driven in process: requests are handed to it, and its messages taken from it, with no socket,
+adapter process or polling thread between."""
 
-Our debugger drives pydevd in process: requests are handed to it, and its messages taken from it, with no
-socket, adapter process or polling thread between.
-"""
-
+import atexit
 import contextlib
 import itertools
 import json
-import os
 import sys
 import threading
 import time
@@ -17,152 +14,18 @@ from importlib import import_module
 from types import FrameType
 from typing import Any, Protocol
 
-from dsdebug.install import PACKAGE_FOLDER
 from dsdebug.job.protocol import CallError, Json
+from dsdebug.rank.debugpy_api.loading import (
+    USES_MONITORING,
+    global_debugger,
+    hide_our_code,
+    monitoring,
+    part,
+)
 from dsdebug.rank.stacks import outward, traceback_entries
 from dsdebug.rank.threads import hidden_idents, main_ident, start_hidden
 
-USES_MONITORING = sys.version_info >= (3, 12)
-_QUIET_START = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", "PYDEVD_USE_FRAME_EVAL": "NO"}
 _STEP_COMMANDS = {"next": "CMD_STEP_OVER", "stepIn": "CMD_STEP_INTO", "stepOut": "CMD_STEP_RETURN"}
-
-
-def _part(name: str) -> Any:
-    return import_module(f"_pydevd_bundle.pydevd_{name}")
-
-
-def _monitoring() -> Any:
-    return import_module("_pydevd_sys_monitoring.pydevd_sys_monitoring")
-
-
-def load(folder: str | None) -> None:
-    """Loads our copy of debugpy from `folder`, unless the program has already loaded its own."""
-    if "debugpy.server" in sys.modules:
-        return
-    from importlib import util
-
-    unset = _QUIET_START.keys() - os.environ.keys()
-    hooks = sys.breakpointhook, sys.__breakpointhook__
-    os.environ.update({name: _QUIET_START[name] for name in unset})
-    try:
-        origin = os.path.join(folder or "", "__init__.py")
-        if "debugpy" not in sys.modules and folder and os.path.exists(origin):
-            spec: Any = util.spec_from_file_location("debugpy", origin)
-            sys.modules["debugpy"] = util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules["debugpy"])
-        import_module("debugpy.server")
-    except ImportError as error:
-        raise CallError(f"debugpy cannot be loaded in {sys.executable}: {error}") from error
-    finally:
-        sys.breakpointhook, sys.__breakpointhook__ = hooks  # type: ignore[misc]
-        for name in unset:
-            del os.environ[name]
-
-
-def try_loading(folder: str | None) -> None:
-    with contextlib.suppress(Exception):
-        load(folder)
-
-
-def _global_debugger() -> Any:
-    constants = sys.modules.get("_pydevd_bundle.pydevd_constants")
-    return getattr(getattr(constants, "GlobalDebuggerHolder", None), "global_dbg", None)
-
-
-def forget_parent() -> None:
-    """In a forked child, where the inherited tracer would stop at a breakpoint with nobody to tell."""
-    _part("constants").after_fork()
-    _part("constants").set_global_debugger(None)
-    vars(threading.current_thread()).pop("additional_info", None)
-    if USES_MONITORING:
-        _monitoring().stop_monitoring(all_threads=True)
-        _monitoring().reset_thread_local_info()
-    else:
-        import_module("pydevd_tracing").restore_sys_set_trace_func()
-        sys.settrace(None)
-        threading.settrace(None)
-        for frame in outward(sys._getframe()):
-            frame.f_trace = None
-
-
-def stock_session() -> Json | None:
-    """If stock debugpy debugs this process: how its children can join that session."""
-    setup = getattr(getattr(sys.modules.get("pydevd"), "SetupHolder", None), "setup", None)
-    if _global_debugger() is None or not setup or "debugpy" not in sys.modules:
-        return None
-    return {
-        "host": setup["client"],
-        "port": setup["port"],
-        "token": setup.get("client-access-token"),
-        "pid": os.getpid(),
-        "debugpy": os.path.dirname(sys.modules["debugpy"].__file__ or ""),
-        "follows_children": bool(setup.get("multiprocess")),
-    }
-
-
-def children_untouched() -> AbstractContextManager[Any]:
-    """Keeps a stock debugger from wrapping the Python processes that this thread starts."""
-    if _global_debugger() is None:
-        return contextlib.nullcontext()
-    untouched: AbstractContextManager[Any] = sys.modules["pydevd"].skip_subprocess_arg_patch()
-    return untouched
-
-
-def spare_from_stock(pid: int) -> None:
-    """Stock debugpy's Stop kills the debuggee's children, but the supervisor must live to clean up."""
-    if _global_debugger() is not None:
-        sys.modules["pydevd"].add_dont_terminate_child_pid(pid)
-
-
-def _stock(folder: str | None) -> Any:
-    load(folder)
-    debugpy = sys.modules["debugpy"]
-    debugpy.configure(subProcess=False)
-    return debugpy
-
-
-def connect_to_stock(session: Json) -> None:
-    debugpy = _stock(session["debugpy"])
-    # Before 1.8.15 there is no parent_session_pid, and the adapter goes by the pid that pydevd states.
-    _part("api").PyDevdAPI.get_ppid = lambda _: session["pid"]
-    debugpy.connect((session["host"], session["port"]), access_token=session["token"])
-    _hide_our_code(_global_debugger())
-    debugpy.wait_for_client()
-
-
-def listen_for_stock(folder: str | None, port: int) -> None:
-    _stock(folder).listen(("127.0.0.1", port))
-    _hide_our_code(_global_debugger())
-
-
-def hide_our_code_from_stock() -> None:
-    if (debugger := _global_debugger()) is not None:
-        _hide_our_code(debugger)
-
-
-def _hide_our_code(debugger: Any) -> None:
-    folders = (PACKAGE_FOLDER, os.path.dirname(sys.modules["debugpy"].__file__ or ""))
-    patterns = tuple(folder + os.sep for folder in folders)
-    _part("api").PyDevdAPI().set_dont_trace_start_end_patterns(debugger, patterns, ())
-    # A stock adapter sets patterns of its own when a client attaches.
-    hidden = debugger._internal_get_file_type
-    debugger._internal_get_file_type = lambda paths: (
-        debugger.PYDEV_FILE if paths[0].startswith(patterns) else hidden(paths)
-    )
-
-
-def stock_is_attached() -> bool:
-    debugger = _global_debugger()
-    return debugger is not None and debugger.is_attached()
-
-
-def stock_breakpoint() -> None:
-    sys.modules["debugpy"].breakpoint()
-
-
-def stock_stop_after(error: BaseException, *, always: bool) -> None:
-    if trigger := getattr(sys.modules["debugpy"], "trigger_exception_handler", None):
-        trigger(error, as_uncaught=not always)
 
 
 class Listener(Protocol):
@@ -210,21 +73,22 @@ class Engine:
 
     def __init__(self, listener: Listener, options: Json) -> None:
         self._listener = listener
-        self._codes = _part("comm_constants")
-        self._constants = _part("constants")
-        self._info = _part("additional_thread_info").set_additional_thread_info
+        self._codes = part("comm_constants")
+        self._constants = part("constants")
+        self._info = part("additional_thread_info").set_additional_thread_info
         self._seqs = itertools.count(1)
         self._waiters: dict[int, Callable[[Json], None]] = {}
-        self._displaced = _global_debugger()  # A stock one that listens, with no client.
+        self._displaced = global_debugger()  # A stock one that listens, with no client.
         self._hide_this_thread()
         db = self._db = sys.modules["pydevd"].PyDB()
         import_module("pydevd_tracing").restore_sys_set_trace_func()
+        atexit.unregister(sys.modules["pydevd"].stoptrace)  # It would come before a stop at exit.
         db.writer, db.ready_to_run = self, True
         db.mtime = time.monotonic_ns() // 1000 % 2**30  # Its caches outlive it, and go by this number.
         db._thread_events.default_factory = _Wakeup
         self._take_over(db)
-        _hide_our_code(db)
-        self._process = _part("process_net_command_json").PyDevJsonCommandProcessor(
+        hide_our_code(db)
+        self._process = part("process_net_command_json").PyDevJsonCommandProcessor(
             import_module("_pydevd_bundle._debug_adapter.pydevd_base_schema").from_json
         )
         self.request(
@@ -232,7 +96,7 @@ class Engine:
         )
         db._clear_caches()
         if USES_MONITORING:
-            _monitoring().start_monitoring(all_threads=True)
+            monitoring().start_monitoring(all_threads=True)
 
     def _take_over(self, db: Any) -> None:
         suspend, post = db.do_wait_suspend, db.post_internal_command
@@ -272,9 +136,9 @@ class Engine:
 
     def _hide_this_thread(self) -> None:
         if threading.get_ident() in hidden_idents:
-            _part("daemon_thread").mark_as_pydevd_daemon_thread(_Markable(threading.current_thread()))
+            part("daemon_thread").mark_as_pydevd_daemon_thread(_Markable(threading.current_thread()))
             if USES_MONITORING:
-                _monitoring().stop_monitoring(all_threads=False)
+                monitoring().stop_monitoring(all_threads=False)
 
     def _run_anywhere(self, inspection: _Inspection) -> None:
         self._hide_this_thread()
@@ -323,19 +187,19 @@ class Engine:
         info = self._info(threading.current_thread())
         info.is_tracing += 1
         if USES_MONITORING:
-            _monitoring().stop_monitoring(all_threads=False)
+            monitoring().stop_monitoring(all_threads=False)
         try:
             yield
         finally:
             info.is_tracing -= 1
             if USES_MONITORING:
-                _monitoring().start_monitoring(all_threads=False)
+                monitoring().start_monitoring(all_threads=False)
 
     def suspend(self, frame: FrameType) -> None:
         """Stops the calling thread, shown with the stack of `frame`, which may be another thread's."""
         thread = threading.current_thread()
         if USES_MONITORING:
-            _monitoring().start_monitoring(all_threads=False)  # Makes the record that is turned off next.
+            monitoring().start_monitoring(all_threads=False)  # Makes the record that is turned off next.
         with self._untraced():
             self._db.set_suspend(thread, self._codes.CMD_SET_BREAK)
             self._db.do_wait_suspend(thread, frame, "line", None)
@@ -382,8 +246,8 @@ class Engine:
 
     def refresh_monitoring(self) -> None:
         if USES_MONITORING:
-            _monitoring().update_monitor_events()
-            _monitoring().restart_events()
+            monitoring().update_monitor_events()
+            monitoring().restart_events()
 
     def trace_this_thread(self, traced: bool) -> None:
         if USES_MONITORING:
@@ -405,7 +269,7 @@ class Engine:
         self._constants.set_global_debugger(self._displaced)
         if self._displaced is None:
             if USES_MONITORING:
-                _monitoring().stop_monitoring(all_threads=True)
+                monitoring().stop_monitoring(all_threads=True)
         else:
             self._displaced._clear_caches()
             self._displaced.patch_threads()

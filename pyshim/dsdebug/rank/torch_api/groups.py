@@ -1,5 +1,4 @@
-"""All that we use of torch's internals, but for showing values. Each function gets its module from the
-program's own import.
+"""Process groups: their collectives and their timeouts.
 
 Collectives are watched on `ProcessGroup`, below torch's functions: those stay the very objects that
 `torch.compile` and `P2POp` know, and every way to call them passes through here.
@@ -19,7 +18,6 @@ from dsdebug.rank.collectives import Call, Channel, Ledger
 from dsdebug.rank.stacks import outward
 
 C10D = "torch.distributed.distributed_c10d"
-DATA_LOADER = "torch.utils.data.dataloader"
 
 # Short of the 24 days at which a count of milliseconds overflows 32 bits.
 LIFTED = timedelta(days=20)
@@ -124,7 +122,9 @@ class ProcessGroups:
             world, own = self._c10d._world, self._timeouts.get(group)
             name = f"group {world.pg_names.get(group, id(group))}"
             members = world.pg_group_ranks.get(group, ())
-            channel = self._channels[group] = self._ledger.channel(name, members, own and own.total_seconds())
+            channel = self._channels[group] = self._ledger.channel(
+                name, members, own.total_seconds() if own else None
+            )
             if "nccl" in str(world.pg_map.get(group, [""])[0]):
                 channel.device_is_busy = _device_check()
         return channel
@@ -185,7 +185,7 @@ class ProcessGroups:
 
 def _replace_method(owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
-    wrapper = functools.wraps(original)(wrap(original))
+    wrapper: Any = functools.wraps(original)(wrap(original))
     # For a Python subclass, pybind11 avoids calling an override from itself by the running code's name.
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     setattr(owner, name, wrapper)
@@ -219,36 +219,3 @@ def called_as(frame: FrameType | None) -> str | None:
     """The function of torch.distributed that the program called, such as `all_gather_object`."""
     names = [outer.f_code.co_name for outer in outward(frame) if outer.f_globals.get("__name__") == C10D]
     return next((name for name in reversed(names) if not name.startswith("_")), None)
-
-
-def outlast_pauses(data_loader: Any, patience_mark: Callable[[], int | None]) -> None:
-    """A loader's timeout does not run while a worker may stand at a breakpoint.
-
-    `patience_mark` is None while a debugger is there, and has changed once one has come and gone.
-    """
-    iterator = data_loader._MultiProcessingDataLoaderIter
-    original = iterator._try_get_data
-
-    @functools.wraps(original)
-    def try_get_data(self: Any, *args: Any, **kwargs: Any) -> Any:
-        while True:
-            mark = patience_mark()
-            outcome = original(self, *args, **kwargs)
-            if outcome[0] or self._timeout <= 0 or (mark is not None and mark == patience_mark()):
-                return outcome
-
-    iterator._try_get_data = try_get_data
-
-
-def loader_worker_id(target: Any, args: tuple[Any, ...]) -> int | None:
-    """The number of the DataLoader worker that a process with this target is about to be."""
-    if getattr(target, "__module__", None) != "torch.utils.data._utils.worker":
-        return None
-    number: int | None = dict(zip(inspect.signature(target).parameters, args, strict=False)).get("worker_id")
-    return number
-
-
-def is_spawned_rank(target: Any) -> bool:
-    """`torch.multiprocessing.spawn` starts `_wrap(function, index, ...)` in each of its processes."""
-    names = getattr(target, "__module__", None), getattr(target, "__name__", None)
-    return names == ("torch.multiprocessing.spawn", "_wrap")

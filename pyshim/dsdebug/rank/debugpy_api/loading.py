@@ -1,0 +1,84 @@
+"""Loads debugpy into a process, and drops it from a forked child."""
+
+import contextlib
+import os
+import sys
+import threading
+from importlib import import_module
+from typing import Any
+
+from dsdebug.install import PACKAGE_FOLDER
+from dsdebug.job.protocol import CallError
+from dsdebug.rank.stacks import outward
+
+USES_MONITORING = sys.version_info >= (3, 12)
+_QUIET_START = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", "PYDEVD_USE_FRAME_EVAL": "NO"}
+
+
+def part(name: str) -> Any:
+    return import_module(f"_pydevd_bundle.pydevd_{name}")
+
+
+def monitoring() -> Any:
+    return import_module("_pydevd_sys_monitoring.pydevd_sys_monitoring")
+
+
+def load(folder: str | None) -> None:
+    """Loads our copy of debugpy from `folder`, unless the program has already loaded its own."""
+    if "debugpy.server" in sys.modules:
+        return
+    from importlib import util
+
+    unset = _QUIET_START.keys() - os.environ.keys()
+    hooks = sys.breakpointhook, sys.__breakpointhook__
+    os.environ.update({name: _QUIET_START[name] for name in unset})
+    try:
+        origin = os.path.join(folder or "", "__init__.py")
+        if "debugpy" not in sys.modules and folder and os.path.exists(origin):
+            spec: Any = util.spec_from_file_location("debugpy", origin)
+            sys.modules["debugpy"] = util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["debugpy"])
+        import_module("debugpy.server")
+    except ImportError as error:
+        raise CallError(f"debugpy cannot be loaded in {sys.executable}: {error}") from error
+    finally:
+        sys.breakpointhook, sys.__breakpointhook__ = hooks
+        for name in unset:
+            del os.environ[name]
+
+
+def try_loading(folder: str | None) -> None:
+    with contextlib.suppress(Exception):
+        load(folder)
+
+
+def global_debugger() -> Any:
+    constants = sys.modules.get("_pydevd_bundle.pydevd_constants")
+    return getattr(getattr(constants, "GlobalDebuggerHolder", None), "global_dbg", None)
+
+
+def forget_parent() -> None:
+    """In a forked child, where the inherited tracer would stop at a breakpoint with nobody to tell."""
+    part("constants").after_fork()
+    part("constants").set_global_debugger(None)
+    vars(threading.current_thread()).pop("additional_info", None)
+    if USES_MONITORING:
+        monitoring().stop_monitoring(all_threads=True)
+        monitoring().reset_thread_local_info()
+    else:
+        import_module("pydevd_tracing").restore_sys_set_trace_func()
+        sys.settrace(None)
+        threading.settrace(None)
+        for frame in outward(sys._getframe()):
+            frame.f_trace = None
+
+
+def hide_our_code(debugger: Any) -> None:
+    folders = (PACKAGE_FOLDER, os.path.dirname(sys.modules["debugpy"].__file__ or ""))
+    patterns = tuple(folder + os.sep for folder in folders)
+    part("api").PyDevdAPI().set_dont_trace_start_end_patterns(debugger, patterns, ())
+    # A stock adapter sets patterns of its own when a client attaches.
+    hidden = debugger._internal_get_file_type
+    debugger._internal_get_file_type = lambda paths: (
+        debugger.PYDEV_FILE if paths[0].startswith(patterns) else hidden(paths)
+    )
