@@ -44,16 +44,21 @@ export function registerGenerator(server: LanguageServer): vscode.Disposable[] {
     command("dsdebug.debugLaunch", (place: { path: string; line: number }) => debugLaunch(server, place)),
     vscode.debug.registerDebugConfigurationProvider(
       DEBUG_TYPE,
-      {
-        provideDebugConfigurations: (folder) =>
-          folder &&
-          reportingErrors(() =>
-            server.execute<vscode.DebugConfiguration[]>("configurations", { workspace: folder.uri.fsPath }),
-          ),
-      },
+      { provideDebugConfigurations: (folder) => readyConfigurations(server, folder) },
       vscode.DebugConfigurationProviderTriggerKind.Dynamic,
     ),
   ];
+}
+
+/** VS Code also asks with no folder, for the user's own settings. Any answer but a list drops them all. */
+async function readyConfigurations(
+  server: LanguageServer,
+  folder: vscode.WorkspaceFolder | undefined,
+): Promise<vscode.DebugConfiguration[]> {
+  if (!folder) return [];
+  const list = () =>
+    server.execute<vscode.DebugConfiguration[]>("configurations", { workspace: folder.uri.fsPath });
+  return (await reportingErrors(list)) ?? [];
 }
 
 async function generate(server: LanguageServer, script: vscode.Uri | undefined): Promise<void> {

@@ -1,6 +1,7 @@
-import { expect } from "@playwright/test";
+import { expect, type Page } from "@playwright/test";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
+import { readdirSync, rmSync } from "node:fs";
 import { type AddressInfo, createServer } from "node:net";
 import * as path from "node:path";
 import { promisify } from "node:util";
@@ -23,7 +24,23 @@ async function stockFinalLosses(): Promise<string[]> {
   const words = ["--num_gpus=2", `--master_port=${port}`, "train.py", "--deepspeed", "zero3.json"];
   const env = { ...process.env, PATH: `${bin}:${process.env.PATH ?? ""}`, LOCAL_SIZE: "2" };
   const { stdout } = await promisify(execFile)(path.join(bin, "deepspeed"), words, { cwd: EXAMPLES, env });
+  // DeepSpeed leaves its shared memory behind, named by port.
+  for (const name of readdirSync("/dev/shm"))
+    if (name.startsWith("deepspeed_") && name.includes(`_${port}_`)) rmSync(`/dev/shm/${name}`);
   return stdout.match(/rank \d final loss [\d.]+/g) ?? [];
+}
+
+/** The README shows this picture, so the side bar gets room. */
+async function arrangeForPicture(page: Page): Promise<void> {
+  for (const view of ["Watch", "Breakpoints"])
+    await page.getByRole("button", { name: `${view} Section` }).click();
+  const { x = 0, width = 0 } = (await page.locator(".part.sidebar").boundingBox()) ?? {};
+  const edge = x + width;
+  await page.mouse.move(edge, 300);
+  await page.mouse.down();
+  await page.mouse.move(edge + 150, 300);
+  await page.mouse.up();
+  await page.mouse.move(900, 20);
 }
 
 test("F5 stops two ZeRO-3 ranks, and Continue ends with the stock launcher's loss", async ({
@@ -39,13 +56,18 @@ test("F5 stops two ZeRO-3 ranks, and Continue ends with the stock launcher's los
   const losses = new Set<string>();
   for (const rank of [1, 0]) {
     await editor.focus(rank);
-    await expect(editor.variable("loss")).toContainText("float32");
+    await expect(editor.variable("loss")).toContainText(/\d\.\d/);
     losses.add(await editor.variable("loss").innerText());
   }
   expect(losses.size).toBe(2);
+  await editor.variable("loss").click({ button: "right" });
+  await editor.menu("Compare Across Ranks");
+  await expect(editor.debugConsole).toContainText(/rank 0: .*rank 1: /s);
+  await arrangeForPicture(page);
   await editor.screenshot("debugging");
 
   await editor.finish();
+  await editor.command("Terminal: Focus on Terminal View");
   const finalLosses = await stock;
   expect(finalLosses).toHaveLength(2);
   for (const line of finalLosses) await expect(editor.terminal).toContainText(line);

@@ -23,7 +23,7 @@ test("F5 runs the open file with no launch.json, and its failure is reported as 
   await editor.open(editor.project({ "train.py": TRAIN }));
   await editor.setBreakpoint("train.py", "@start");
   await page.keyboard.press("F5");
-  await editor.expectStopped(0);
+  await expect(editor.ranksView).toContainText(`stopped at train.py:${editor.lineOf("train.py", "@start")}`);
   await page.keyboard.press("F5");
   await expect(page.locator(".exception-widget")).toContainText("ValueError");
   await editor.finish();

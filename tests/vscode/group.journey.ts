@@ -50,10 +50,12 @@ test("ranks step as a group or alone, wait in a collective, and compare values",
   await expect(editor.ranksView.getByRole("treeitem", { level: 1 })).toHaveCount(1);
 
   await editor.thread(1).hover();
-  await editor.screenshot("row-buttons");
   await editor.thread(1).getByRole("button", { name: "Step Over on This Rank Only" }).click();
   await expect(groupAt("@third")).toBeVisible();
   await expect(groupAt("@second")).toBeVisible();
+
+  await editor.thread(1).hover();
+  await editor.screenshot("row-buttons");
 
   await editor.rankRow(1).hover();
   await editor.rankRow(1).getByRole("button", { name: "Continue This Rank Only" }).click();
