@@ -19,6 +19,7 @@ MARK = "DSDEBUG_TEST_MARK"
 
 # As in an activated environment: DeepSpeed needs ninja, and tests call `dsdebug` and `torchrun` by name.
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Tests start Python thousands of times.
 
 
 def marked_processes(mark):

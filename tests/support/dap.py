@@ -144,7 +144,7 @@ class Session:
         frame = self.frames(who)[0]
         path = Path(frame["source"]["path"])
         line = path.read_text(encoding="utf-8").splitlines()[frame["line"] - 1]
-        return f"@{line.rpartition('# @')[2]}" if "# @" in line else f"{path.name}:{frame['line']}"
+        return "@" + line.rpartition("# @")[2].split()[0] if "# @" in line else f"{path.name}:{frame['line']}"
 
     def locations(self, count):
         return {who: self.location(who) for who in self.wait_for_stops(count)}

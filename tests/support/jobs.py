@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,7 +22,7 @@ DSDEBUG = [PYTHON, "-m", "dsdebug"]
 
 def line_of(path, marker):
     lines = Path(path).read_text(encoding="utf-8").splitlines()
-    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"# {marker}"))
+    return next(number for number, line in enumerate(lines, 1) if re.search(rf"# {marker}\b", line))
 
 
 def free_ports(count=1):

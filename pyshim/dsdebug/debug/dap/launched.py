@@ -89,7 +89,8 @@ class LaunchedJob:
         )
         shown = (self._show(process.stdout, "stdout"), self._show(process.stderr, "stderr"), process.wait())
         self._output = asyncio.gather(*shown)
-        await asyncio.wait([self._launcher, self._output], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [self._launcher, self._output]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._launcher.done():
             raise UserError(f"the launcher ended at once, with status {process.returncode}. See its output.")
 
