@@ -5,7 +5,7 @@ const TRAIN = `import os
 
 
 def load():
-    raise ValueError("see [the manual](command:workbench.action.quit)")  # @raise
+    raise type("[the manual](command:dsdebug.showLogs)", (Exception,), {})("bad batch")  # @raise
 
 
 print(f"rank {os.environ['RANK']} starts")  # @start
@@ -25,11 +25,11 @@ test("F5 runs the open file with no launch.json, and its failure is reported as 
   await page.keyboard.press("F5");
   await expect(editor.ranksView).toContainText(`stopped at train.py:${editor.lineOf("train.py", "@start")}`);
   await page.keyboard.press("F5");
-  await expect(page.locator(".exception-widget")).toContainText("ValueError");
+  await expect(page.locator(".exception-widget")).toContainText("bad batch");
   await editor.finish();
 
   const message = editor.notification("the manual");
-  await expect(message).toContainText("(command:workbench.action.quit)");
+  await expect(message).toContainText("(command:dsdebug.showLogs)");
   await expect(message.locator(".notification-list-item-message a")).toHaveCount(0);
   await message.getByRole("button", { name: "Show report" }).click();
   const link = page.locator(".part.editor .detected-link", { hasText: /train\.py/ }).first();

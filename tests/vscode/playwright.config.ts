@@ -6,11 +6,11 @@ export default defineConfig({
   reporter: "list",
   workers: 1,
   forbidOnly: Boolean(process.env.CI),
-  // Nothing waits for these to pass: they are generous for a machine that runs other tests meanwhile.
-  timeout: 400_000,
-  expect: { timeout: Number(process.env.T ?? 120_000) },
+  // Generous, for a machine that runs other tests meanwhile.
+  timeout: 600_000,
+  expect: { timeout: 180_000 },
   use: {
-    actionTimeout: Number(process.env.T ?? 60_000),
+    actionTimeout: 90_000,
     viewport: { width: 1440, height: 900 },
     screenshot: "only-on-failure",
     launchOptions: {
