@@ -73,13 +73,12 @@ class Server:
 
     def _greet_agent(self, peer: Peer, process: Process) -> Json:
         AgentConnection(self._job, self._lease, peer, process, self._reporter.timed_out)
-        welcome = self._lease.welcome()
-        process.awaits_debugger = welcome["wait"] and process.role == "rank"
+        process.awaits_debugger = not self._lease.start_released and process.role == "rank"
         self._job.changed(process)
         if process.awaits_debugger and self.announces_wait and self._job.ticket.listen is None:
             self.announces_wait = False
             self._job.say(f"dsdebug: the ranks wait for a debugger.\n{attach_advice(self._job)}")
-        return {**welcome, "rank": process.rank, "stock": self.stock_debugger}
+        return {**self._lease.welcome(), "rank": process.rank, "stock": self.stock_debugger}
 
     def _greet_client(self, peer: Peer) -> Json:
         peer.handlers = {
