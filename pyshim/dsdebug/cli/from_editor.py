@@ -70,7 +70,7 @@ def _prepare(request: Json) -> Launch:
     else:
         words = [*request["options"], "--", request["script"], *request["args"]]
         options = parse_with(run_command.make_parser(), words)
-        if (options.script, options.in_process, options.tracepoints) != (request["script"], False, None):
+        if len(options.script_args) > len(request["args"]) or options.in_process or options.tracepoints:
             raise UserError(
                 '"launcherArgs" takes only deepspeed\'s flags, one word to each string: ["--num_gpus", "2"]. '
                 'The script goes in "program", and its own flags in "args".'

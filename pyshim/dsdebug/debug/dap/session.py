@@ -27,7 +27,7 @@ from dsdebug.rankset import name_ranks
 
 _SUPPORTED = (
     "supportsCancelRequest supportsClipboardContext supportsCompletionsRequest "
-    "supportsConfigurationDoneRequest supportsDelayedStackTraceLoading supportsEvaluateForHovers "
+    "supportsConfigurationDoneRequest supportsEvaluateForHovers "
     "supportsExceptionInfoRequest supportsFunctionBreakpoints supportsGotoTargetsRequest "
     "supportsHitConditionalBreakpoints supportsLogPoints supportsSetExpression supportsSetVariable "
     "supportsSingleThreadExecutionRequests supportsTerminateRequest supportsValueFormattingOptions "
