@@ -70,7 +70,7 @@ class Session:
         assert value, "\n".join(json.dumps(message)[:600] for message in self.messages[-40:])
         return value
 
-    def send(self, command, **arguments):
+    def send(self, command, /, **arguments):
         return self.write({"type": "request", "command": command, "arguments": arguments})
 
     def response(self, seq):
@@ -82,7 +82,7 @@ class Session:
             raise RefusedError(response.get("message"))
         return response.get("body") or {}
 
-    def request(self, command, **arguments):
+    def request(self, command, /, **arguments):
         return self.response(self.send(command, **arguments))
 
     def events(self, name):
