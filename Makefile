@@ -51,8 +51,8 @@ $(VSIX): $(VENV) $(NODE) $(PACKAGED) package.json LICENSE .vscodeignore
 	mv $(STAGE)/package.vsix $@ && rm -rf $(STAGE)
 
 # The README's picture, taken by the first VS Code journey.
-screenshot: system shm-op $(NODE)
-	pytest tests/vscode -m vscode
+screenshot: system shm-op vsix
+	CHROMIUM=$$(command -v chromium) npx playwright test --config tests/vscode example
 	cp test-results/vscode/debugging.png docs/images/debugging.png
 
 bench: shm-op

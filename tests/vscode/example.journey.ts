@@ -34,13 +34,20 @@ async function stockFinalLosses(): Promise<string[]> {
 async function arrangeForPicture(page: Page): Promise<void> {
   for (const view of ["Watch", "Breakpoints"])
     await page.getByRole("button", { name: `${view} Section` }).click();
-  const { x = 0, width = 0 } = (await page.locator(".part.sidebar").boundingBox()) ?? {};
-  const edge = x + width;
-  await page.mouse.move(edge, 300);
-  await page.mouse.down();
-  await page.mouse.move(edge + 150, 300);
-  await page.mouse.up();
-  await page.mouse.move(900, 20);
+  const {
+    x = 0,
+    y = 0,
+    width = 0,
+  } = (await page.getByRole("button", { name: "Breakpoints Section" }).boundingBox()) ?? {};
+  const drag = async (from: [number, number], to: [number, number]) => {
+    await page.mouse.move(...from);
+    await page.mouse.down();
+    await page.mouse.move(...to);
+    await page.mouse.up();
+  };
+  await drag([x + 50, y], [x + 50, y + 200]);
+  await drag([x + width, 300], [x + width + 150, 300]);
+  await page.locator(".part.panel").click();
 }
 
 test("F5 stops two ZeRO-3 ranks, and Continue ends with the stock launcher's loss", async ({
