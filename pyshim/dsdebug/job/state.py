@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Literal
 
 from dsdebug.diagnose.raised import Raised
 from dsdebug.job import linux
+from dsdebug.job.client import Host
 from dsdebug.job.output import write_all
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
@@ -92,6 +94,8 @@ class Job:
     hosts: list[str] = field(default_factory=list)  # All of them, where the launch names them.
     via: list[str] = field(default_factory=list)
     host: str = field(default_factory=socket.gethostname)
+    instance: str = field(default_factory=lambda: os.urandom(8).hex())  # Hosts may share a name.
+    links: list[Host] = field(default_factory=list)  # To the supervisors of other hosts.
     processes: dict[int, Process] = field(default_factory=dict)
     launchers: list[str] = field(default_factory=list)
     has_terminal: bool = False  # Our stderr is the user's.
