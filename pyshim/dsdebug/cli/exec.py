@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shutil
 import signal
 import sys
 
@@ -12,6 +11,7 @@ from dsdebug.debug.tracepoint_options import read_tracepoints
 from dsdebug.errors import UserError
 from dsdebug.job import registry
 from dsdebug.job.spec import Command, JobSpec
+from dsdebug.launch.command import CannotRunError, as_a_shell_runs
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
         print(f"dsdebug: {error}", file=sys.stderr)
         return error.status
     try:
-        registry.socket_path(registry.job_folder(launch.ticket.job))
+        registry.rehearse(registry.job_folder(launch.ticket.job))
     except UserError as error:
         if launch.ticket.wait:
             raise
@@ -52,23 +52,9 @@ def main(argv: list[str]) -> int:
     return launch_and_wait(launch)
 
 
-class CannotRunError(UserError):
-    """With the status that a shell would give."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 def prepare(options: argparse.Namespace) -> Launch:
-    program = options.command[0]
-    if not shutil.which(program):
-        if os.path.isfile(program):
-            how = "it is not executable" if os.sep in program else "it is not on PATH"
-            raise CannotRunError(f"cannot run {program}: {how}. Put `bash` or `python` before it.", 126)
-        raise CannotRunError(f"cannot run {program}: there is no such command.", 127)
+    command = Command(as_a_shell_runs(options.command, os.environ), _environment_as_given())
     tracepoints = read_tracepoints(options)
-    command = Command(options.command, _environment_as_given())
     spec = JobSpec([command], owned=False, announces_wait=options.wait, report_file=report_file(options))
     return Launch(make_ticket(options, options.command, planned=False), spec, tracepoints)
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from dsdebug.debug.tracepoint_options import Tracepoint
 from dsdebug.errors import UserError
-from dsdebug.job.front import Front, leave_as
+from dsdebug.job import registry
+from dsdebug.job.front import Front, fill_closed_streams, leave_as
 from dsdebug.job.spec import JobSpec
 from dsdebug.job.ticket import Ticket, with_hook
 from dsdebug.launch.plan import LaunchPlan
@@ -26,6 +27,7 @@ class Launch:
 
 
 def launch_and_wait(launch: Launch) -> int:
+    fill_closed_streams()
     return leave_as(asyncio.run(see_through(launch)))
 
 
@@ -33,6 +35,7 @@ async def see_through(launch: Launch, on_start: Callable[[Front], None] = lambda
     """The job's status: -N for signal N."""
     launch = _under_stock_debugger(launch)
     ticket = launch.ticket
+    registry.rehearse(registry.job_folder(ticket.job, ticket.runtime))
     if ticket.listen is not None:
         _announce_ports(ticket.listen, launch.plan)
     commands = [

@@ -4,11 +4,14 @@ import asyncio
 import os
 
 from dsdebug.job.supervisor import Supervisor, supervise_launch
+from dsdebug.job.sweeper import SWEEP_FLAG, sweep
 from dsdebug.job.ticket import read_ticket
 
 
 def main(argv: list[str]) -> int:
-    if argv:
+    if argv[:1] == [SWEEP_FLAG]:
+        sweep(argv[1], argv[2:])
+    elif argv:
         asyncio.run(supervise_launch(int(argv[0])))
     elif os.fork() == 0:  # A rank started us, and must not find a child that it does not know.
         os.setsid()

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from functools import partial
 
 from dsdebug.errors import UserError
@@ -82,21 +82,11 @@ class Children:
 
     def _collect(self) -> None:
         for pid, status in linux.reap():
-            if (process := self._job.processes.get(pid)) and not process.ended:
-                self._job.end(process, status)
             if self.statuses.get(pid, 0) is None:
                 self.statuses[pid] = status
                 self.some_ended.set()
-
-    def signal_all(self, number: int) -> None:
-        """Spares a rank that is already on its way out, so that its own status is the one we see."""
-        spared = set()
-        for process in self._job.live:
-            if process.leaving_at and number != signal.SIGKILL and not process.hold and not process.stops:
-                spared.add(process.pid)
-            else:
-                process.signalled = True
-        linux.send_signal(set(linux.descendants(os.getpid())) - spared, number)
+            if (process := self._job.processes.get(pid)) and not process.ended:
+                self._job.end(process, status)
 
 
 def _prepare_child(process_group: int, bound_to_us: bool) -> None:
@@ -115,12 +105,14 @@ async def until(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-async def end_descendants(collect: Callable[[], object] = lambda: None) -> None:
+async def end_descendants(
+    collect: Callable[[], object] = lambda: None, spared: Set[int] = frozenset()
+) -> None:
     """Ends all that is left below this process, which must be a subreaper. `collect` reaps them."""
 
     def none_left(number: int = 0) -> bool:
         collect()
-        left = linux.descendants(os.getpid())
+        left = set(linux.descendants(os.getpid())) - spared
         linux.send_signal(left, number)
         return not left
 

@@ -20,6 +20,7 @@ from dsdebug.job.output import write_all
 from dsdebug.job.peer import Handlers, Peer
 from dsdebug.job.signals import SignalListener
 from dsdebug.job.spec import JobSpec
+from dsdebug.job.sweeper import Sweeper
 from dsdebug.job.ticket import Ticket
 
 
@@ -33,6 +34,8 @@ class Front:
         self._early_signals: list[int] = []
         self._refusal: str | None = None
         self._status: int | None = None
+        self._command_status: int | None = None
+        self._sweeper: Sweeper | None = None
         self._lingers = False
         self._started = asyncio.Event()
         self._finished = asyncio.Event()
@@ -47,10 +50,13 @@ class Front:
             # In a group of its own, since what kills our whole group must leave it to clean up.
             self.supervisor_pid = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
         self._signals = SignalListener(self._on_signal)
+        self._sweeper = Sweeper(self._ticket) if self._spec.owned else None
         handlers: Handlers = {
             "started": self._on_started,
             "refused": self._on_refused,
-            "met": lambda meeting_point: self._meeting_points.add(meeting_point),
+            "met": self._on_met,
+            "settle": self._signals.settled,
+            "command_ended": self._on_command_ended,
             "finished": self._on_finished,
         }
         self._supervisor = await Peer.connect(handlers, sock=ours)
@@ -60,7 +66,7 @@ class Front:
         self._supervisor.notify("start", ticket=ticket, spec=spec, process_group=os.getpgrp())
         await self._started.wait()
         if not self._pids:
-            self._signals.close()
+            self._dismiss_helpers()
             os.waitpid(self.supervisor_pid, 0)
             raise UserError(self._refusal or "the supervisor ended before it could start the job.")
         for number in self._early_signals:
@@ -79,7 +85,20 @@ class Front:
                 os.waitpid(self.supervisor_pid, 0)
             return self._status
         finally:
-            self._signals.close()
+            self._dismiss_helpers()
+
+    def _dismiss_helpers(self) -> None:
+        self._signals.close()
+        if self._sweeper:
+            self._sweeper.dismiss()
+
+    def _on_met(self, meeting_point: str) -> None:
+        if self._sweeper and meeting_point not in self._meeting_points:
+            self._sweeper.tell(meeting_point)
+        self._meeting_points.add(meeting_point)
+
+    def _on_command_ended(self, status: int) -> None:
+        self._command_status = status
 
     def _on_started(self, pids: list[int]) -> None:
         self._pids = pids
@@ -103,19 +122,31 @@ class Front:
     async def _outlive_supervisor(self) -> int:
         """Its children are ours now."""
         os.waitpid(self.supervisor_pid, 0)
-        registry.remove_if_abandoned(self._folder)
-        if self._spec.owned:
-            await end_descendants(collect=lambda: list(linux.reap()))
+        what = f"failed ({self._refusal})" if self._refusal else "was killed"
+        if self._sweeper:
+            self._signals.close()
+            await end_descendants(collect=lambda: list(linux.reap()), spared={self._sweeper.pid})
             remove_shared_memory(self._meeting_points)
-            _say("dsdebug: the job's supervisor was killed, so the job has been ended.")
+            registry.remove(self._folder)
+            _say(f"dsdebug: the job's supervisor {what}, so the job has been ended.")
             return 1
-        _say("dsdebug: the job's supervisor was killed. The job goes on, but cannot be debugged.")
+        registry.remove_if_abandoned(self._folder)
+        if self._command_status is not None:
+            return self._command_status
+        _say(f"dsdebug: the job's supervisor {what}. The job goes on, but cannot be debugged.")
         try:
             _, status = await asyncio.to_thread(os.waitpid, self._pids[0], 0)
         except ChildProcessError:
             _say("dsdebug: the command had just ended, and its exit status went with the supervisor.")
             return 1
         return os.waitstatus_to_exitcode(status)
+
+
+def fill_closed_streams() -> None:
+    """Or a socket of ours would take the number of a stream closed by `>&-`, and get the job's output."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
 
 
 def _say(text: str) -> None:

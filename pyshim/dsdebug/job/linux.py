@@ -48,6 +48,37 @@ def resident_bytes(pid: int) -> int | None:
     return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if fields else None
 
 
+def status_mask(pid: int, name: str) -> set[int]:
+    """The signals in one of /proc/PID/status's masks, such as `SigIgn`."""
+    mask = int(_proc_value(pid, "status", name), 16)
+    return {number for number in range(1, signal.NSIG) if mask >> (number - 1) & 1}
+
+
+def bytes_written(pid: int) -> int:
+    return int(_proc_value(pid, "io", "wchar"))
+
+
+def _proc_value(pid: int, file: str, name: str) -> bytes:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", "rb") as lines:
+        return next((line.split()[1] for line in lines if line.startswith(f"{name}:".encode())), b"0")
+    return b"0"
+
+
+def processes_with(variable: str, value: str) -> list[int]:
+    """Those that were started with this in their environment."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb") as environ:
+            if os.fsencode(f"{variable}={value}") in environ.read().split(b"\0"):
+                found.append(int(name))
+    return found
+
+
+def process_group(pid: int) -> int | None:
+    fields = stat_fields(pid)
+    return int(fields[2]) if fields else None
+
+
 def ancestors(pid: int) -> Iterator[int]:
     while (fields := stat_fields(pid)) and (pid := int(fields[1])) > 0:
         yield pid

@@ -78,13 +78,17 @@ class OutputRelay:
     def drained(self) -> bool:
         return not self._thread.is_alive()
 
-    def copy_window_size(self) -> None:
+    def copy_window_size(self) -> bool:
+        """False if no rank has a terminal."""
+        copied = False
         for stream in list(self._streams):
             with contextlib.suppress(OSError):
                 size = fcntl.ioctl(stream.target, termios.TIOCGWINSZ, bytes(8))
                 rows, columns = struct.unpack("2H4x", size)
                 room = max(columns - len(stream.label), 0)
                 fcntl.ioctl(stream.source, termios.TIOCSWINSZ, struct.pack("4H", rows, room, 0, 0))
+                copied = True
+        return copied
 
     def _open_stream(self, target: int, label: str, tail: bytearray) -> int:
         source, sink = os.openpty() if os.isatty(target) else os.pipe()

@@ -3,12 +3,14 @@
 import fcntl
 import os
 import re
+import socket
 import stat
 
 from dsdebug.errors import UserError
 
 FOLDER_VARIABLE = "DSDEBUG_RUNTIME_DIR"
 _MAX_SOCKET_PATH = 107
+_WAY_OUT = f"Set {FOLDER_VARIABLE} to another folder of your own."
 
 
 def new_job_id() -> str:
@@ -22,16 +24,15 @@ def runtime_folder(chosen: str | None = None) -> str:
     each see another value of both.
     """
     folder = os.path.abspath(chosen or os.environ.get(FOLDER_VARIABLE) or f"/tmp/dsdebug-{os.getuid()}")
-    way_out = f"Set {FOLDER_VARIABLE} to a folder of your own."
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         found = os.lstat(folder)
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
-            raise UserError(f"the runtime folder {folder} is a link, or belongs to another user. {way_out}")
+            raise UserError(f"the runtime folder {folder} is a link, or belongs to another user. {_WAY_OUT}")
         if found.st_mode & 0o022:
             raise UserError(f"other users can write to the runtime folder {folder}. Run: chmod 700 {folder}")
     except OSError as error:
-        raise UserError(f"cannot make the runtime folder {folder}: {error.strerror}. {way_out}") from None
+        raise UserError(f"cannot make the runtime folder {folder}: {error.strerror}. {_WAY_OUT}") from None
     return folder
 
 
@@ -72,6 +73,21 @@ def claim(folder: str) -> int | None:
         os.close(lock)
 
 
+def rehearse(folder: str) -> None:
+    """Raises UserError if a job could not be served from this folder, as on a full disk."""
+    path = socket_path(folder)
+    try:
+        os.mkdir(folder, 0o700)
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.bind(path)
+    except OSError as error:
+        raise UserError(
+            f"cannot make the job's socket in {os.path.dirname(folder)}: {error.strerror}. {_WAY_OUT}"
+        ) from None
+    finally:
+        remove(folder)
+
+
 def remove(folder: str) -> None:
     from shutil import rmtree  # Ranks load this module, and never remove.
 
@@ -79,7 +95,7 @@ def remove(folder: str) -> None:
 
 
 def remove_if_abandoned(folder: str) -> None:
-    if (lock := claim(folder)) is not None:
+    if os.path.isdir(folder) and (lock := claim(folder)) is not None:
         remove(folder)
         os.close(lock)
 

@@ -5,6 +5,8 @@ import signal
 import subprocess
 from collections.abc import Callable
 
+from dsdebug.job import linux
+
 _HEARD = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 # A scheduler signals a job's processes one by one.
 _SETTLE_SECONDS = 0.05
@@ -19,28 +21,41 @@ class SignalListener:
         self._on_signal = on_signal
         self._witness = _start_witness()
         self._heard: set[int] = set()
+        self._is_open = True
         self._loop = asyncio.get_running_loop()
         for number in _HEARD:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 self._loop.add_signal_handler(number, self._hear, number)
-        self._loop.add_signal_handler(signal.SIGWINCH, on_signal, signal.SIGWINCH, True)
+        # The window may also have changed while the job was suspended.
+        for number in (signal.SIGWINCH, signal.SIGCONT):
+            self._loop.add_signal_handler(number, on_signal, signal.SIGWINCH, True)
+
+    async def settled(self) -> None:
+        """Returns once every signal that has arrived has been passed on."""
+        while self._heard:
+            await asyncio.sleep(_SETTLE_SECONDS / 5)
 
     def close(self) -> None:
         self._heard.clear()
-        self._witness.communicate()
+        self._is_open = False
+        _dismiss(self._witness)
 
     def _hear(self, number: int) -> None:
-        if not self._heard:
-            self._loop.call_later(_SETTLE_SECONDS, self._pass_on)
-        self._heard.add(number)
+        if self._is_open:
+            if not self._heard:
+                self._loop.call_later(_SETTLE_SECONDS, self._pass_on)
+            self._heard.add(number)
 
     def _pass_on(self) -> None:
-        heard, pending = sorted(self._heard), _pending_signals(self._witness.pid)
-        if heard:
-            self.close()
-            self._witness = _start_witness()
+        heard, self._heard = sorted(self._heard), set()
+        if not heard:
+            return
+        pending = linux.status_mask(self._witness.pid, "ShdPnd")
+        if pending or self._witness.poll() is not None:
+            seen, self._witness = self._witness, _start_witness()
+            _dismiss(seen)
         for number in heard:
-            self._on_signal(number, bool(pending >> (number - 1) & 1))
+            self._on_signal(number, number in pending)
 
 
 def _start_witness() -> subprocess.Popen[bytes]:
@@ -54,9 +69,7 @@ def _start_witness() -> subprocess.Popen[bytes]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _pending_signals(pid: int) -> int:
-    try:
-        with open(f"/proc/{pid}/status", "rb") as status:
-            return next((int(line.split()[1], 16) for line in status if line.startswith(b"ShdPnd:")), 0)
-    except OSError:
-        return 0
+def _dismiss(witness: subprocess.Popen[bytes]) -> None:
+    """By force, since it may have been stopped."""
+    with witness:
+        witness.kill()

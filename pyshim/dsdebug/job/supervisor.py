@@ -2,27 +2,30 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
+import time
 from collections.abc import AsyncIterator
+from functools import partial
 
 from dsdebug.errors import UserError
 from dsdebug.job import linux, registry
 from dsdebug.job.children import Children, end_descendants, until
-from dsdebug.job.ending import Ending, remove_shared_memory
+from dsdebug.job.ending import ENDING_SIGNALS, GRACE_SECONDS, Ending, remove_shared_memory
 from dsdebug.job.lease import Lease
 from dsdebug.job.peer import Peer
-from dsdebug.job.protocol import Json
+from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.report import Reporter
 from dsdebug.job.server import Server
 from dsdebug.job.spec import JobSpec, read_spec
 from dsdebug.job.state import Job, Process
 from dsdebug.job.ticket import Ticket
 
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # How long one that only watches outlives its last rank: launchers restart ranks, and clients ask why.
 _LINGER_SECONDS = 5.0
+_SETTLE_SECONDS = 1.0
 
 
 class Supervisor:
@@ -33,6 +36,7 @@ class Supervisor:
         self.server = Server(self.job, self.lease, self.reporter, self._stop_job)
         self._children: Children | None = None
         self._ending: Ending | None = None
+        self._last_signal = (0, -math.inf)  # The last one that asked a command to end, and when.
 
     @contextlib.asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
@@ -69,11 +73,11 @@ class Supervisor:
             except UserError:
                 await end_descendants()
                 raise
-            self._ending = Ending(job, children) if spec.owned else None
+            self._ending = Ending(job, children, process_group) if spec.owned else None
             self._take_signals(launcher)
             launcher.notify("started", pids=list(children.statuses))
             job.observers.append(lambda process: _share_meeting_point(launcher, process))
-            status = await self._run_to_end(children)
+            status = await self._run_to_end(children, launcher)
             if spec.owned or not self._has_background_work():
                 self.lease.tell_holder("ended", status=status)
                 registry.remove(job.folder)
@@ -82,15 +86,21 @@ class Supervisor:
                 launcher.notify("finished", status=status, lingers=True)
                 await self._serve_background_work()
 
-    async def _run_to_end(self, children: Children) -> int:
+    async def _run_to_end(self, children: Children, launcher: Peer) -> int:
         if self._ending:
-            await self._ending.wait()
+            await self._ending.wait(partial(_hear_signals, launcher))
             remove_shared_memory(filter(None, map(_meeting_point, self.job.processes.values())))
-        while children.running and not self._ending:
+            await self._ending.drain_output()
+            return await self.reporter.conclude(children.statuses, self._ending.cause)
+        while children.running:
             await children.some_ended.wait()
             children.some_ended.clear()
-        await until(lambda: children.output.drained, float("inf"))
-        cause = self._ending.cause if self._ending else None
+        (status,) = children.statuses.values()
+        launcher.notify("command_ended", status=status)
+        await _hear_signals(launcher)
+        # A command may take a signal and train on, and what ends it hours later is news.
+        number, when = self._last_signal
+        cause = number if time.monotonic() - when < 2 * GRACE_SECONDS else None
         return await self.reporter.conclude(children.statuses, cause)
 
     def _has_background_work(self) -> bool:
@@ -134,8 +144,12 @@ class Supervisor:
 
     def _on_signal(self, number: int, delivered: bool) -> None:
         assert self._children
+        if number in ENDING_SIGNALS:
+            self._last_signal = number, time.monotonic()
         if number == signal.SIGWINCH:
-            self._children.output.copy_window_size()
+            # The terminal's own signal reached the ranks before their terminals had the new size.
+            if self._children.output.copy_window_size():
+                linux.send_signal(self._children.running, number)
         elif self._ending and number in ENDING_SIGNALS:
             self._ending.on_signal(number, delivered)
         elif not delivered:
@@ -149,6 +163,12 @@ class Supervisor:
         linux.send_signal(
             {*running, *(rank.pid for rank in self.job.ranks if not rank.ended)}, signal.SIGTERM
         )
+
+
+async def _hear_signals(launcher: Peer) -> None:
+    """Ctrl-C can end a rank before the launcher has told us of it, and that is no failure of the rank's."""
+    with contextlib.suppress(CallError, asyncio.TimeoutError):
+        await asyncio.wait_for(launcher.call("settle"), _SETTLE_SECONDS)
 
 
 def _meeting_point(process: Process) -> str | None:

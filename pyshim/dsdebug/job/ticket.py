@@ -44,7 +44,10 @@ def read_ticket(environ: Mapping[str, str]) -> Ticket:
 def with_hook(environ: Mapping[str, str], ticket: Ticket, *, through_shells: bool) -> dict[str, str]:
     """An environment in which every Python process loads the hook."""
     hooked = without_hook(environ)
-    hooked["PYTHONPATH"] = os.pathsep.join(filter(None, [HOOK_FOLDER, hooked.get("PYTHONPATH")]))
+    # Alone, it ends in a slash: what is appended to an empty PYTHONPATH also brings in the working folder,
+    # and the hook has to know when to do likewise.
+    own = hooked.get("PYTHONPATH")
+    hooked["PYTHONPATH"] = f"{HOOK_FOLDER}:{own}" if own else f"{HOOK_FOLDER}/"
     hooked[HOOK_VARIABLE] = HOOK_FOLDER
     hooked[TICKET_VARIABLE] = ticket.encoded()
     if through_shells:
@@ -56,9 +59,9 @@ def with_hook(environ: Mapping[str, str], ticket: Ticket, *, through_shells: boo
 def without_hook(environ: Mapping[str, str]) -> dict[str, str]:
     plain = {name: value for name, value in environ.items() if not name.startswith("PYTHON_DSDEBUG_")}
     if hook := environ.get(HOOK_VARIABLE):
-        kept = [entry for entry in plain.pop("PYTHONPATH", hook).split(os.pathsep) if entry != hook]
-        if kept:
-            plain["PYTHONPATH"] = os.pathsep.join(kept)
+        entries = plain.pop("PYTHONPATH", "").split(":")
+        if kept := ":".join("" if entry == f"{hook}/" else entry for entry in entries if entry != hook):
+            plain["PYTHONPATH"] = kept
     if BASH_ENV_VARIABLE in environ:
         plain.pop("BASH_ENV", None)
         if environ[BASH_ENV_VARIABLE]:

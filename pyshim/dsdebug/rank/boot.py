@@ -2,6 +2,8 @@
 
 import os
 import sys
+from importlib.machinery import PathFinder
+from itertools import takewhile
 
 from dsdebug.job.ticket import SEEN_VARIABLE, read_ticket, without_hook
 from dsdebug.rank import identity
@@ -34,6 +36,19 @@ def boot() -> None:
         # We may wait here, inside the import of `site`, while the agent's thread needs to import it too.
         vars(sys.modules["site"].__spec__)["_initializing"] = False
         agent.join_as_rank(rank, at_entry=True)
+
+
+def give_way(imported: set[str]) -> None:
+    """Forgets the standard modules that we imported where the program has its own of the same name."""
+    kind, name = identity.target_of(sys.orig_argv)
+    script = os.path.realpath(name)
+    first = "" if kind != "script" else script if os.path.isdir(script) else os.path.dirname(script)
+    ahead = [first, *takewhile(os.path.dirname(os.__file__).__ne__, sys.path)]
+    for package in imported & (sys.stdlib_module_names - set(sys.builtin_module_names)):
+        if (spec := PathFinder.find_spec(package, ahead)) and spec.origin:
+            for module in imported:
+                if module.partition(".")[0] == package:
+                    del sys.modules[module]
 
 
 def _parent_argv() -> list[str]:

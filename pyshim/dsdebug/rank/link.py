@@ -5,6 +5,7 @@ import itertools
 import os
 import select
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Link:
         self._ids = itertools.count(1)
         self._waiters: dict[int, Callable[[Json], None]] = {}
         self._unread = bytearray()
+        self._searched = 0
         self._readable = select.poll()
         self._readable.register(connection, select.POLLIN)
         self.is_open = True
@@ -64,7 +66,8 @@ class Link:
     def receive(self, seconds: float | None) -> Json | None:
         """The next call or notice; None after an answer, or when the time is up."""
         try:
-            while (end := self._unread.find(b"\n")) < 0:
+            while (end := self._unread.find(b"\n", self._searched)) < 0:
+                self._searched = len(self._unread)
                 if not self._readable.poll(None if seconds is None else seconds * 1000):
                     return None
                 if not (data := self._socket.recv(1 << 16)):
@@ -75,6 +78,7 @@ class Link:
             self.close()
             raise ConnectionLostError from None
         del self._unread[: end + 1]
+        self._searched = 0
         if "op" in message:
             return message
         if waiter := self._waiters.pop(message["re"], None):
@@ -115,7 +119,18 @@ def _dial(folder: str) -> socket.socket | None:
     except OSError:
         connection.close()
         return None
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if uid != os.getuid() or _is_stopped(pid):
+        connection.close()
+        raise CallError(f"the supervisor in {folder} is {'stopped' if uid == os.getuid() else 'not yours'}")
     return connection
+
+
+def _is_stopped(pid: int) -> bool:
+    """A data loader starts workers at each epoch, and each would wait for a supervisor that cannot answer."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b") ")[2].startswith(b"T")
+    return False
 
 
 def connect(ticket: Ticket, folder: str, *, may_start_supervisor: bool) -> Link:
@@ -142,6 +157,7 @@ def _start_supervisor(ticket: Ticket) -> None:
 
 def announce_launcher(ticket: Ticket, name: str) -> None:
     """So that the supervisor can say why, if no rank of this launcher joins."""
-    if connection := _dial(registry.job_folder(ticket.job, ticket.runtime)):
-        with connection:
-            Link(connection).notify("hello", version=VERSION, role="launcher", name=name)
+    with contextlib.suppress(CallError):
+        if connection := _dial(registry.job_folder(ticket.job, ticket.runtime)):
+            with connection:
+                Link(connection).notify("hello", version=VERSION, role="launcher", name=name)

@@ -9,7 +9,7 @@ import sys
 
 def _join_job(hook_folder: str) -> None:
     if sys.version_info[:2] < (3, 10):
-        if "RANK" in os.environ or "LOCAL_RANK" in os.environ:
+        if {"RANK", "LOCAL_RANK", "SLURM_STEP_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"} & set(os.environ):
             version = sys.version.split()[0]
             sys.stderr.write(f"dsdebug: off in this rank: it needs Python 3.10 or later, not {version}.\n")
         return
@@ -25,9 +25,28 @@ def _join_job(hook_folder: str) -> None:
         module.__file__, module.__path__ = origin, [package]
         loader.exec_module(module)
 
-    from dsdebug.rank.boot import boot
+    # The user's own signal.py or json.py, on PYTHONPATH, is for the program and not for us.
+    library = os.path.dirname(os.__file__)
+    standard = [entry for entry in sys.path if entry in (library, os.path.join(library, "lib-dynload"))]
+    loaded = set(sys.modules)
+    sys.path[:0] = standard
+    try:
+        from dsdebug.rank.boot import boot, give_way
 
-    boot()
+        boot()
+    finally:
+        for entry in standard:
+            sys.path.remove(entry)
+    give_way(sys.modules.keys() - loaded)
+
+
+def _leave_path(hook_folder: str) -> None:
+    entries = os.environ.get("PYTHONPATH", "").split(":")
+    # With a slash it stands for an empty PYTHONPATH, which beside other entries means the working folder.
+    if len(entries) > 1 and hook_folder + "/" in entries and hook_folder in sys.path:
+        sys.path[sys.path.index(hook_folder)] = os.getcwd()
+    # Under a job that another copy of dsdebug started, that copy's hook is on the path too.
+    sys.path[:] = dict.fromkeys(entry for entry in sys.path if not entry.endswith("/dsdebug/rank/hook"))
 
 
 def _run_other_sitecustomize() -> None:
@@ -43,8 +62,7 @@ def _run_other_sitecustomize() -> None:
 
 def _start() -> None:
     hook_folder = os.path.dirname(os.path.abspath(__file__))
-    # Under a job that another copy of dsdebug started, that copy's hook is on the path too.
-    sys.path[:] = [entry for entry in sys.path if not entry.endswith("/dsdebug/rank/hook")]
+    _leave_path(hook_folder)
     try:
         _run_other_sitecustomize()
     finally:
