@@ -22,4 +22,9 @@ if __name__ == "__main__":
 
     from dsdebug.cli import main
 
-    sys.exit(main())
+    status = main()
+    if status and "pydevd" in sys.modules:  # A stock debugger would stop at our own SystemExit.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

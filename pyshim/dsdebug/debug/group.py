@@ -47,6 +47,7 @@ class Group:
         self.meetings: dict[Thread, Meeting] = {}
         self._observer = observer
         self._members: dict[tuple[Host, int], Member] = {}
+        self._device_waiters: set[Thread] = set()
         self._changed = asyncio.Event()
 
     @property
@@ -61,6 +62,10 @@ class Group:
     @property
     def stopped(self) -> list[Thread]:
         return [thread for thread in self._threads() if thread.stop]
+
+    @property
+    def is_stepping(self) -> bool:
+        return any(thread.is_stepping and thread.stop is None for thread in self._threads())
 
     def is_debugged(self, member: Member) -> bool:
         in_job = member.is_reachable and member.about["role"] != "wrapper"
@@ -128,10 +133,14 @@ class Group:
         """Moves `focus`, and each other rank that stands on its line."""
         assert focus.stop
         place = focus.stop.place
-        for thread in self.stopped:
-            assert thread.stop
-            depth = rules.step_depth(place, thread.stop.places, is_frozen=thread.stop.is_frozen, how=how)
-            if thread is focus or depth is not None:
+        depths = {
+            thread: rules.step_depth(place, stop.places, is_frozen=stop.is_frozen, how=how)
+            for thread in self.stopped
+            if (stop := thread.stop)
+        }
+        # Those that wait go first, so that their steps are set before another rank's lets them out.
+        for thread in sorted(depths, key=lambda thread: not (thread.stop and thread.stop.is_frozen)):
+            if (depth := depths[thread]) is not None or thread is focus:
                 self.move(thread, how, depth or 0)
 
     def move(self, thread: Thread, how: str, depth: int = 0) -> None:
@@ -139,7 +148,17 @@ class Group:
         thread.is_stepping = how != "continue"
         seen = thread.stop.said["stop"] if thread.stop else None
         thread.member.tell("move", key=thread.key, how=how, move=thread.moves, seen=seen, depth=depth)
+        was_held = thread.stop is not None and not thread.stop.is_waiting
         self._end_stop(thread)
+        # A rank that waits on its device, and not in a call of ours, cannot tell when it comes out.
+        while was_held and self._device_waiters:
+            self.thaw(self._device_waiters.pop())
+
+    def thaw(self, thread: Thread) -> None:
+        """Shows a waiting rank as running again. A step that it is in the middle of goes on."""
+        if thread.stop and thread.stop.is_waiting:
+            thread.member.tell("thaw")
+            self._end_stop(thread)
 
     def pause(self) -> list[Thread]:
         """Returns the threads that have been asked to."""
@@ -218,6 +237,8 @@ class Group:
         self._end_stop(thread)
         thread.own_name, thread.stop = said["name"], Stop(said)
         thread.is_stepping = thread.is_stepping and thread.stop.is_frozen
+        if said.get("on_device"):
+            self._device_waiters.add(thread)
         self._observer.on_stop(thread)
         self._note_change()
 

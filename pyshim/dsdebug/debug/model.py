@@ -125,6 +125,8 @@ class Thread:
             return []
         stop.frames = stop.frames or asyncio.ensure_future(self.request("stackTrace", {"threadId": 0}))
         frames: list[Json] = (await asyncio.shield(stop.frames))["stackFrames"]
+        if stop.said.get("uncaught"):  # debugpy takes the outermost frame for the current one.
+            return [{**frame, "name": frame["name"].removesuffix(" (Current frame)")} for frame in frames]
         return frames
 
 

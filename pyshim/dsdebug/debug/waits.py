@@ -18,9 +18,9 @@ async def show_waiting_ranks(group: Group) -> None:
     polls = 0
     while True:
         held = _held(group)
-        if not held:
+        if not held and not group.is_stepping:
             for thread in group.stopped:
-                thread.member.tell("thaw")
+                group.thaw(thread)
         if not held or not _running(group):
             polls = 0
             await group.changed()
@@ -55,6 +55,7 @@ async def _freeze_waiting(group: Group) -> None:
             place = stop.place if stop else None
             where = f" at {os.path.basename(place.path)}:{place.line}" if place and len(causes) == 1 else ""
             details = {
+                "on_device": wait["on_device"],
                 "description": f"waiting in {wait['name']}",
                 "text": f"waits in {wait['name']} for {name_ranks(causes)}, stopped{where}",
             }

@@ -62,7 +62,7 @@ class Progress:
         if wait is None:
             return None
         name = groups.called_as(sys._current_frames().get(ident))
-        return {**wait.describe(), "name": name or wait.call.op}
+        return {**wait.describe(), "name": name or wait.call.op, "on_device": ident not in self.ledger.waits}
 
     def _current_wait(self) -> tuple[int, Wait] | None:
         return self.ledger.oldest_wait() or self._device_wait()

@@ -1,9 +1,10 @@
 """Whether code that runs now could reach a breakpoint. Where it cannot, no tracer is needed."""
 
 import os
-from collections.abc import Container, Iterator
+import sys
+from collections.abc import Container, Iterator, Mapping
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 from dsdebug.job.protocol import Json
@@ -21,6 +22,10 @@ class Site(NamedTuple):
     path: str
     function: str
     first_line: int
+
+
+# In a worker: the code that was running in its parent when it was started.
+starters: set[Site] = set()
 
 
 def is_anywhere(settings: Json) -> bool:
@@ -66,22 +71,36 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def could_be_called(sites: set[Site], frame: FrameType | None, loaded: Container[str] | None) -> bool:
-    """Whether some breakpoint is in a function that exists, and that is not running already under `frame`.
+def running_under(frame: FrameType | None) -> dict[Site, int]:
+    """The code on a stack, each with the line that it has come to."""
+    return {site_of(outer.f_code): outer.f_lineno for outer in outward(frame)}
 
-    `loaded` holds the files whose module has run; with None, any may have.
-    """
-    running = {
-        Site(real_path(outer.f_code.co_filename), outer.f_code.co_name, outer.f_code.co_firstlineno): outer
-        for outer in outward(frame)
-    }
+
+def site_of(code: CodeType) -> Site:
+    return Site(real_path(code.co_filename), code.co_name, code.co_firstlineno)
+
+
+def loaded_files(sites: set[Site]) -> set[str]:
+    """Those of their files that have been imported."""
+    names = {os.path.basename(site.path) for site in sites}
+    # Not by attribute, which would make a lazy module load itself.
+    modules = (module for module in sys.modules.copy().values() if issubclass(type(module), ModuleType))
+    paths = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    return {real_path(path) for path in paths if isinstance(path, str) and os.path.basename(path) in names}
+
+
+def import_could_reach(sites: set[Site], running: Mapping[Site, int], loaded: Container[str]) -> bool:
+    """Whether a breakpoint is in a function that exists by now, and that is not running already."""
     for site in sites:
-        if site.function == _MODULE or site in running:
-            continue
-        module = running.get(Site(site.path, _MODULE, 1))
-        if module is not None and loaded is not None:
-            if site.first_line < module.f_lineno:
+        if site.function != _MODULE and site not in running:
+            module_line = running.get(Site(site.path, _MODULE, 1))
+            if site.path in loaded if module_line is None else site.first_line < module_line:
                 return True
-        elif loaded is None or site.path in loaded:
-            return True
     return False
+
+
+def worker_could_reach(sites: set[Site], starters: Container[Site], loaded: Container[str]) -> bool:
+    """A worker runs neither the code that started it, nor again a module that it has loaded."""
+    return any(
+        site.path not in loaded if site.function == _MODULE else site not in starters for site in sites
+    )

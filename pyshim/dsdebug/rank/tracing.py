@@ -11,7 +11,7 @@ from typing import Any
 from dsdebug.rank import reach
 from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING
-from dsdebug.rank.threads import MainThreadCall, main_ident
+from dsdebug.rank.threads import MainThreadCall, hidden_idents, main_ident
 
 # These run each module's code. A global named `exec` in them comes before the builtin.
 _MODULE_RUNNERS = (_bootstrap_external, runpy)
@@ -32,15 +32,14 @@ class Tracing:
         self._could_be_called: bool | None = None
         self._sync_main = MainThreadCall(self._sync)
 
+    @property
+    def is_wanted_on_each_thread(self) -> bool:
+        return self._wanted and not USES_MONITORING
+
     def set_breakpoints(self, sites: set[reach.Site]) -> None:
         self._sites, self._files, self._could_be_called = sites, {site.path for site in sites}, None
         if sites and not USES_MONITORING:
-            names = {path.rpartition("/")[2] for path in self._files}
-            paths = (
-                getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.copy().values()
-            )
-            likely = (path for path in paths if isinstance(path, str) and path.rpartition("/")[2] in names)
-            self._loaded.update(map(reach.real_path, likely))
+            self._loaded |= reach.loaded_files(sites)
 
     def update(self, *, everywhere: bool) -> None:
         """`everywhere`: a step, a pause or a breakpoint with no known place could stop on any line."""
@@ -53,6 +52,8 @@ class Tracing:
             self._engine.trace_other_threads(wanted)
             self._watch_modules(wanted)
         self._sync_main.request()
+        if get_ident() != main_ident() and get_ident() not in hidden_idents:
+            self._engine.trace_this_thread(wanted)  # It has just left a stop.
 
     def abandon(self) -> None:
         self._watch_modules(False)
@@ -101,6 +102,6 @@ class Tracing:
         if not self._importing or self._importing[-1] in self._files:
             return True
         if self._could_be_called is None:
-            frame = sys._getframe()
-            self._could_be_called = reach.could_be_called(self._sites, frame, self._loaded)
+            running = reach.running_under(sys._getframe())
+            self._could_be_called = reach.import_could_reach(self._sites, running, self._loaded)
         return self._could_be_called

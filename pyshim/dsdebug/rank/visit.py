@@ -12,7 +12,6 @@ from dsdebug.rank import reach, snapshot
 from dsdebug.rank.debugpy_api import loading, stock
 from dsdebug.rank.link import Link
 from dsdebug.rank.progress import Progress
-from dsdebug.rank.stacks import main_frame
 
 if TYPE_CHECKING:
     from dsdebug.rank.debugger import Debugger
@@ -97,7 +96,9 @@ class Visit:
             self._settings = settings
             outcome: Json = {"version": settings["version"], "breakpoints": {}, "problem": None}
             try:
-                if self._includes_us and (self._debugger or not self.is_worker or _needs_worker(settings)):
+                if self._includes_us and (
+                    self._debugger or not self.is_worker or self._needs_worker(settings)
+                ):
                     outcome["breakpoints"] = self._open().configure(settings)
                     self._stop_on_entry = self.at_entry and settings["stopOnEntry"]
             except Exception as error:
@@ -166,7 +167,9 @@ class Visit:
             self._debugger = Debugger(self.link, self._progress, self._settings)
         return self._debugger
 
-
-def _needs_worker(settings: Json) -> bool:
-    """A breakpoint in the training loop is no reason to load a debugger into every data worker."""
-    return reach.is_anywhere(settings) or reach.could_be_called(reach.sites(settings), main_frame(), None)
+    def _needs_worker(self, settings: Json) -> bool:
+        """A breakpoint in the training loop is no reason to load a debugger into every data worker."""
+        sites = reach.sites(settings)
+        return reach.is_anywhere(settings) or reach.worker_could_reach(
+            sites, reach.starters, reach.loaded_files(sites)
+        )

@@ -2,11 +2,15 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
+from dsdebug.rank import reach
 from dsdebug.rank.agent import Agent
 from dsdebug.rank.imports import after_import
 from dsdebug.rank.torch_api import processes
+
+_STARTERS = "_dsdebug_starters"
 
 
 def watch_children(agent: Agent) -> None:
@@ -15,12 +19,21 @@ def watch_children(agent: Agent) -> None:
 
 
 def _follow(agent: Agent, module: Any) -> None:
-    original = module.BaseProcess._bootstrap
+    original, original_start = module.BaseProcess._bootstrap, module.BaseProcess.start
+
+    @functools.wraps(original_start)
+    def start(process: Any) -> None:
+        # As plain tuples on the object, which reaches the child whether it is forked or spawned.
+        target = getattr(getattr(process, "_target", None), "__code__", None)
+        running = reach.running_under(sys._getframe(1)).keys() - {target and reach.site_of(target)}
+        vars(process)[_STARTERS] = list(map(tuple, running))
+        original_start(process)
 
     @functools.wraps(original)
     def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
         target = getattr(process, "_target", None)
         arguments: tuple[Any, ...] = getattr(process, "_args", ())
+        reach.starters = {reach.Site(*site) for site in vars(process).pop(_STARTERS, ())}
         if processes.is_spawned_rank(target):
             process._args = (_reporting(agent, arguments[0]), *arguments[1:])
             agent.join_as_rank(arguments[1])
@@ -30,7 +43,7 @@ def _follow(agent: Agent, module: Any) -> None:
         del target, arguments
         return original(process, *args, **kwargs)
 
-    module.BaseProcess._bootstrap = bootstrap
+    module.BaseProcess._bootstrap, module.BaseProcess.start = bootstrap, start
 
 
 def _reporting(agent: Agent, function: Any) -> Any:

@@ -65,6 +65,7 @@ class Channel:
                 except (ValueError, OSError) as error:
                     self.problem = f"the editor sent a broken message: {error}"
                     print(f"dsdebug: {self.problem}", file=sys.stderr)
+                    loop.call_soon_threadsafe(self.say, self.problem, "important")
                 loop.call_soon_threadsafe(self.closed.set)
 
         threading.Thread(target=read, daemon=True).start()

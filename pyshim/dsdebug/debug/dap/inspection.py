@@ -3,7 +3,7 @@
 from functools import partial
 
 from dsdebug.debug.dap.references import Reference, References
-from dsdebug.debug.dap.threads import ThreadList
+from dsdebug.debug.dap.threads import ThreadList, exception_name
 from dsdebug.debug.model import response_body
 from dsdebug.errors import UserError
 from dsdebug.job.peer import Handlers
@@ -63,7 +63,9 @@ class Inspection:
         thread = self._threads.find(arguments)
         if thread.stop and (said := thread.stop.said).get("explained"):  # A stop of ours, with no exception.
             return {"exceptionId": said["text"], "description": said["description"], "breakMode": "always"}
-        return await thread.request("exceptionInfo", arguments)
+        info = await thread.request("exceptionInfo", arguments)
+        name = exception_name(info["exceptionId"])
+        return {**info, "exceptionId": name, "details": {**info.get("details", {}), "typeName": name}}
 
     async def _source(self, arguments: Json) -> Json:
         member, theirs = self._references.find_source(arguments.get("sourceReference", 0))

@@ -11,6 +11,11 @@ from dsdebug.job.protocol import Json
 from dsdebug.rankset import MAX_RANK
 
 
+def exception_name(as_debugpy_has_it: str) -> str:
+    """Without its note on where "execution is paused", which is wrong for an uncaught exception."""
+    return as_debugpy_has_it.partition("(note:")[0].strip()
+
+
 class ThreadList:
     """A rank's main thread is always listed; any other only while it is stopped or stepping."""
 
@@ -91,6 +96,9 @@ class ThreadList:
         if takes_focus:
             self._focused, self.awaited = thread, None
         details = {key: said[key] for key in ("description", "text", "hitBreakpointIds") if said[key]}
+        if said["reason"] == "exception" and not said.get("explained"):
+            details["text"] = exception_name(said["text"] or "")
+            details["description"] = ": ".join(filter(None, [details["text"], said["description"]]))
         self._channel.event(
             "stopped",
             threadId=self.id_of(thread),

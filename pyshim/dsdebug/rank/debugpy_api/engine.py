@@ -147,7 +147,7 @@ class Engine:
                 time.sleep(0.05)
             inspection.do_it(self._db)
         finally:
-            threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+            _active_threads().pop(threading.get_ident(), None)
 
     def add_command(self, command: Any) -> None:
         """pydevd's writer."""
@@ -259,10 +259,20 @@ class Engine:
     def trace_other_threads(self, traced: bool) -> None:
         """Threads that exist already need debugpy's native helper, which it has for x86 alone."""
         threading.settrace(self._db.trace_dispatch if traced else None)
-        others = sys._current_frames().keys() - hidden_idents - {main_ident(), threading.get_ident()}
+        frames = sys._current_frames()
+        pydevds = {
+            ident
+            for ident, thread in _active_threads().copy().items()
+            if hasattr(thread, "pydev_do_not_trace")
+        }
+        others = frames.keys() - hidden_idents - pydevds - {main_ident(), threading.get_ident()}
+        tracer = self._db.trace_dispatch if traced else _stop_tracing
         if others:
-            tracer = self._db.trace_dispatch if traced else _stop_tracing
             import_module("pydevd_tracing").set_trace_to_threads(tracer, list(others))
+        if not traced:
+            for ident in others:
+                for frame in outward(frames[ident]):
+                    frame.f_trace = _stop_tracing
 
     def close(self) -> None:
         self._db.pydb_disposed = True
@@ -277,7 +287,12 @@ class Engine:
     def restore_displaced_tracer(self) -> None:
         """On the main thread."""
         if self._displaced is not None and not USES_MONITORING:
-            self._displaced.enable_tracing(self._displaced.trace_dispatch)
+            sys.settrace(self._displaced.trace_dispatch)
+
+
+def _active_threads() -> dict[int, threading.Thread]:
+    active: dict[int, threading.Thread] = vars(threading)["_active"]
+    return active
 
 
 def _stop_tracing(*_: object) -> None:

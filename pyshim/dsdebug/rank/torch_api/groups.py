@@ -159,6 +159,9 @@ class ProcessGroups:
             ledger.begin_wait(call)
             try:
                 work = original(group, *args, **kwargs)
+            except Exception as error:
+                _drop_our_frame(error)
+                raise
             finally:
                 ledger.end_wait()
             if work is not None:
@@ -177,6 +180,9 @@ class ProcessGroups:
             ledger.begin_wait(call)
             try:
                 return original(work, *args, **kwargs)
+            except Exception as error:
+                _drop_our_frame(error)
+                raise
             finally:
                 ledger.end_wait()
 
@@ -189,6 +195,11 @@ def _replace_method(owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
     # For a Python subclass, pybind11 avoids calling an override from itself by the running code's name.
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     setattr(owner, name, wrapper)
+
+
+def _drop_our_frame(error: Exception) -> None:
+    """From Python 3.11 on, a bare `raise` after this gives the traceback that a run without us would."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
 def _seconds(timeout: timedelta | float) -> float:

@@ -1,0 +1,92 @@
+"""The tracer is off wherever no stop needs it, and that never costs a stop."""
+
+import sys
+
+import pytest
+
+IS_TRACED = "bool(sys.gettrace() or (hasattr(sys, 'monitoring') and sys.monitoring.get_events(0)))"
+
+
+@pytest.fixture
+def library(write):
+    """A folder that counts as installed code."""
+    return write("env/lib/site-packages/heavy.py", "").parent
+
+
+def launch(editor, script, library, **config):
+    env = {"PYTHONPATH": str(library)}
+    return editor.launch(program=str(script), launcherArgs=["--num_gpus", "1"], env=env, **config)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring costs an import little")
+def test_a_library_imports_untraced_and_its_errors_read_as_ever(editor, write, library):
+    write(library / "heavy.py", "import sys\nprint('traced', bool(sys.gettrace()))\nimport missing\n")
+    script = write("train.py", "import heavy\n\ndef main():\n    pass  # @main\n")
+    session = launch(editor, script, library)
+    session.break_at(script, "@main")
+    assert session.start(filters=()).finish() == 1
+    assert session.printed == ["traced False"]
+    assert "importlib" not in session.output
+
+
+def test_module_level_code_of_the_users_package_and_of_a_library_stops(editor, write, library):
+    write(library / "heavy.py", "import inner\nimport mine.model\n")
+    inner = write(library / "inner.py", "x = 1\ny = 2  # @library\n")
+    model = write("mine/model.py", "z = 3  # @mine\n")
+    script = write("train.py", "import heavy\nprint('end')  # @end\n")
+    session = launch(editor, script, library, justMyCode=False)
+    for path, marker in [(inner, "@library"), (model, "@mine"), (script, "@end")]:
+        session.break_at(path, marker)
+    session.start()
+    for marker in ("@library", "@mine", "@end"):
+        assert session.locations(1) == {0: marker}
+        session.resume()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "import __main__; __main__.callback()",
+        "import plugin; plugin.callback()",
+        "import runpy; runpy.run_path('plugin.py')['callback']()",
+    ],
+)
+def test_user_code_that_a_library_import_calls_stops(editor, write, library, call):
+    write(library / "heavy.py", "import caller\n")
+    write(library / "caller.py", call)
+    callback = "def callback():\n    return 1  # @callback\n"
+    plugin = write("plugin.py", callback)
+    script = write("train.py", f"{callback}\nimport heavy\n")
+    session = launch(editor, script, library)
+    session.break_at(script if "__main__" in call else plugin, "@callback")
+    assert session.start().locations(1) == {0: "@callback"}
+
+
+def test_a_breakpoint_added_in_a_running_loop_hits_and_the_tracer_goes_with_it(debug):
+    session = debug(
+        f"""
+        import sys, threading, time
+
+        def spin(name):
+            before = None
+            while True:
+                traced = {IS_TRACED}
+                if traced != before:
+                    print(f"{{name}} {{traced}}\\n", end="")
+                before = traced
+                time.sleep(0.01)  # @loop
+
+        threading.Thread(target=spin, args=["other"], name="other", daemon=True).start()
+        spin("main")
+        """,
+        ranks=1,
+    )
+    session.expect_output("False", 2)
+    session.break_at(session.script, "@loop")
+    assert session.locations(2) == {0: "@loop", "rank 0: other": "@loop"}
+    session.resume()
+    session.wait_for_stops(2)
+    session.break_at(session.script)
+    session.resume()
+    session.expect_output("main False", 2)
+    session.expect_output("other False", 2)
