@@ -74,6 +74,11 @@ export class Editor {
     return this.page.getByRole("tree", { name: "Ranks" });
   }
 
+  /** On the debug toolbar, which is there for as long as a session is. */
+  private get restartButton(): Locator {
+    return this.page.locator(".part.titlebar .codicon-debug-restart");
+  }
+
   get debugConsole(): Locator {
     return this.page.locator(".repl");
   }
@@ -171,6 +176,7 @@ export class Editor {
 
   /** Removes the breakpoints, presses Continue once, and sees the session end. */
   async finish(): Promise<void> {
+    await expect(this.restartButton).toBeVisible();
     await this.command("Remove All Breakpoints");
     await expect(this.page.locator(".glyph-margin-widgets [class*=codicon-debug-breakpoint]")).toHaveCount(0);
     await this.page.keyboard.press("F5");
@@ -178,7 +184,7 @@ export class Editor {
   }
 
   async expectNoSession(): Promise<void> {
-    await expect(this.statusBar).not.toHaveClass(/debugging/);
+    await expect(this.restartButton).toBeHidden();
   }
 
   async screenshot(name: string): Promise<void> {
