@@ -12,10 +12,16 @@ from dsdebug.rank import reach, stacks, threads
 from dsdebug.rank.breakpoints import Breakpoints
 from dsdebug.rank.collectives import Channel
 from dsdebug.rank.debugpy_api.engine import Engine
+from dsdebug.rank.debugpy_api.loading import USES_MONITORING
+from dsdebug.rank.debugpy_api.presentation import Presentation
 from dsdebug.rank.link import Link
 from dsdebug.rank.progress import Progress
 from dsdebug.rank.stops import Stops, on_entry
 from dsdebug.rank.tracing import Tracing
+from dsdebug.rank.values import patches
+from dsdebug.rank.values.backward_threads import BackwardThreads
+from dsdebug.rank.values.nan import NanWatch
+from dsdebug.rank.values.presenter import Presenter, answer_peer
 
 
 class CollectiveRefusedError(RuntimeError):
@@ -26,7 +32,7 @@ class Debugger:
     def __init__(self, link: Link, progress: Progress, settings: Json) -> None:
         self._link = link
         self._ledger = progress.ledger
-        self._anywhere = False
+        self._anywhere = self._has_sites = False
         self._retracing = threading.RLock()
         self._interrupting = threading.Lock()
         self._interrupted: set[int] = set()
@@ -34,18 +40,26 @@ class Debugger:
         self._engine = self._stops.engine = Engine(self, settings["options"])
         self._breakpoints = Breakpoints(self._engine)
         self._tracing = Tracing(self._engine)
+        self._presenter = Presenter(lambda ranks, request: self.ask("peers", ranks=ranks, request=request))
+        self._presentation = Presentation(self._presenter)
+        self._nan_watch = NanWatch(self._stop_for_nan, self._say)
+        self._backward_threads = BackwardThreads(self._engine.trace_this_thread)
         self._ledger.check_inspected = self._check_collective
 
     def configure(self, settings: Json) -> Json:
         placed = self._breakpoints.apply(settings)
-        self._tracing.set_breakpoints(reach.sites(settings))
-        self._anywhere = reach.is_anywhere(settings)
+        self._tracing.set_breakpoints(sites := reach.sites(settings))
+        self._anywhere, self._has_sites = reach.is_anywhere(settings), bool(sites)
+        self._nan_watch.want("nan" in settings["filters"])
         self._retrace()
         return placed
 
     def handle(self, op: str, args: Json, answer: Callable[[Any], None]) -> None:
         if op == "request":
             self._request(answer, **args)
+            return
+        if op == "value":
+            threads.start_hidden(lambda: answer(answer_peer(**args)))
             return
         calls: dict[str, Callable[..., Any]] = {
             "move": self._stops.move,
@@ -71,16 +85,20 @@ class Debugger:
 
     def close(self) -> None:
         self._cancel(None)
-        self._anywhere = False
+        self._anywhere = self._has_sites = False
         self._tracing.set_breakpoints(set())
+        self._nan_watch.want(False)
         self._stops.close()
         self._retrace()
+        self._presentation.close()
         self._engine.close()
         threads.MainThreadCall(self._engine.restore_displaced_tracer).request()
 
     def abandon(self) -> None:
         """In a forked child."""
         self._tracing.abandon()
+        self._presentation.close()
+        patches.forget_parent()
         self._ledger.on_wait_end = None
         self._ledger.inspecting.clear()
 
@@ -99,6 +117,7 @@ class Debugger:
                 if ident in self._interrupted:
                     self._interrupted.discard(ident)
                     threads.interrupt(ident, None)
+            self._presenter.end_request()
 
     def on_event(self, event: str, body: Json) -> None:
         if event == "stopped":
@@ -110,9 +129,17 @@ class Debugger:
     def _emit(self, kind: str, body: Json) -> None:
         self._link.notify("event", kind=kind, body=body)
 
+    def _say(self, text: str) -> None:
+        self._emit("output", {"category": "console", "output": text})
+
+    def _stop_for_nan(self, frame: FrameType, title: str, explanation: str) -> None:
+        self.stop_at(frame, "exception", text=title, description=explanation, explained=True)
+
     def _retrace(self) -> None:
         with self._retracing:
-            self._tracing.update(everywhere=self._anywhere or self._stops.any_armed)
+            everywhere = self._anywhere or self._stops.any_armed
+            self._tracing.update(everywhere=everywhere)
+            self._backward_threads.want((everywhere or self._has_sites) and not USES_MONITORING)
 
     def _request(
         self, answer: Callable[[Any], None], command: str, arguments: Json, thread: int | None

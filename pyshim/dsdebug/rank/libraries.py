@@ -5,7 +5,8 @@ from functools import partial
 from dsdebug.rank import deepspeed_api
 from dsdebug.rank.agent import Agent
 from dsdebug.rank.imports import after_import
-from dsdebug.rank.torch_api import groups, processes
+from dsdebug.rank.torch_api import autograd, groups, processes
+from dsdebug.rank.values import patches
 
 
 def watch_libraries(agent: Agent) -> None:
@@ -20,3 +21,5 @@ def watch_libraries(agent: Agent) -> None:
     after_import(processes.DATA_LOADER, "lifting DataLoader timeouts", loaders)
     after_import(deepspeed_api.TORCH_BACKEND, "watching inference_all_reduce", shared_memory)
     after_import(deepspeed_api.ENGINE, "showing the engine's state", deepspeed_api.watch_engines)
+    after_import(deepspeed_api.ENGINE, "stopping on NaN", patches.on_import)
+    after_import(autograd.AUTOGRAD, "watching backward passes", patches.on_import)

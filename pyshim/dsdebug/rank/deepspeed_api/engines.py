@@ -1,6 +1,7 @@
-"""All that we use of DeepSpeed's internals. Each function gets its module from the program's own import."""
+"""Keeps track of the program's engines, from its start."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ from dsdebug.rank.collectives import Channel, Ledger
 ENGINE = "deepspeed.runtime.engine"
 TORCH_BACKEND = "deepspeed.comm.torch"
 
-_engines: list[weakref.ref[Any]] = []
+_engines: dict[int, weakref.ref[Any]] = {}
+_serials = itertools.count()
 
 
 def watch_engines(module: Any) -> None:
@@ -20,14 +22,20 @@ def watch_engines(module: Any) -> None:
     @functools.wraps(original)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         # First, since memory often runs out while the engine is being built.
-        _engines[:] = [*(engine for engine in _engines if engine() is not None), weakref.ref(self)]
+        serial = next(_serials)
+        _engines[serial] = weakref.ref(self, lambda _: _engines.pop(serial, None))
         original(self, *args, **kwargs)
 
     module.DeepSpeedEngine.__init__ = init
 
 
+def numbered_engines() -> dict[int, Any]:
+    """By the order in which they were made, which is the same on every rank."""
+    return {serial: engine for serial, held in _engines.copy().items() if (engine := held()) is not None}
+
+
 def engines() -> list[Any]:
-    return [engine for reference in _engines if (engine := reference()) is not None]
+    return list(numbered_engines().values())
 
 
 def training_step() -> int | None:

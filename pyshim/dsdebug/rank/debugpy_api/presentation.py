@@ -1,0 +1,62 @@
+"""Puts our way of showing values into pydevd, and takes it out again."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from dsdebug.rank.debugpy_api.loading import part
+
+_TYPED_CONTEXTS = ("repl", "watch", "clipboard")
+
+
+class Presenter(Protocol):
+    def text(self, value: Any, show: Callable[[Any], str] | None) -> str | None:
+        """None leaves it to pydevd. `show` gives the text of an item inside it, if there is room."""
+
+    def asked_for_text(self, value: Any) -> str | None:
+        """For the result of an expression that the user typed."""
+
+    def expands(self, kind: type) -> bool: ...
+
+    def rows(self, value: Any) -> Sequence[tuple[str, Any, Any]]:
+        """Each child's name and value, and how its expression follows from its parent's."""
+
+
+class Presentation:
+    """A type plug-in gives the children. The text comes through SafeRepr, which also sees nested values."""
+
+    def __init__(self, presenter: Presenter) -> None:
+        self._presenter = presenter
+        self._types = part("xml")._TYPE_RESOLVE_HANDLER
+        self._safe_repr = part("safe_repr").SafeRepr
+        self._stock_repr = stock_repr = self._safe_repr._repr
+        self._stock_text = stock_text = part("xml")._str_from_providers
+
+        def represent(safe_repr: Any, value: Any, level: int) -> Iterable[str]:
+            def show(item: Any) -> str:
+                return "".join(represent(safe_repr, item, level + 1))
+
+            text = presenter.text(value, show if level <= len(safe_repr.maxcollection) else None)
+            return stock_repr(safe_repr, value, level) if text is None else [text]  # type: ignore[no-any-return]
+
+        def text_in_context(value: Any, kind: type, name: str, context: str | None = None) -> Any:
+            text = presenter.asked_for_text(value) if context in _TYPED_CONTEXTS else None
+            return text or stock_text(value, kind, name, context)
+
+        if not self._types._initialized:
+            self._types._initialize()
+        self._set_resolvers([self, *self._types._resolve_providers])
+        self._safe_repr._repr, part("xml")._str_from_providers = represent, text_in_context
+
+    def close(self) -> None:
+        self._safe_repr._repr, part("xml")._str_from_providers = self._stock_repr, self._stock_text
+        self._set_resolvers([each for each in self._types._resolve_providers if each is not self])
+
+    def _set_resolvers(self, resolvers: list[Any]) -> None:
+        self._types._resolve_providers = resolvers
+        self._types._type_to_resolver_cache.clear()
+
+    def can_provide(self, kind: type, _: str) -> bool:
+        return isinstance(kind, type) and self._presenter.expands(kind)
+
+    def get_contents_debug_adapter_protocol(self, value: Any, fmt: object = None) -> list[Any]:
+        return list(self._presenter.rows(value))

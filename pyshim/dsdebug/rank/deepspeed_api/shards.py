@@ -1,0 +1,241 @@
+"""Where this rank keeps its part of a parameter, of its gradient, and of what the optimizer has for it.
+
+DeepSpeed's own getters run collectives, swap from disk and rescale gradients, so we read what they read.
+"""
+
+import gc
+from dataclasses import dataclass
+from typing import Any
+
+from dsdebug.rank.deepspeed_api import state
+from dsdebug.rank.deepspeed_api.engines import numbered_engines
+from dsdebug.rank.torch_api import modules, tensors
+
+VALUE, GRADIENT, MASTER = "value", "grad", "fp32 master"  # Any other aspect is a key of optimizer state.
+
+_NO_GRADIENT = "it exists only between backward and engine.step()"
+_ACCUMULATING = "ZeRO puts it together in the last backward before an optimizer step"
+_NO_STATE = "the optimizer has not made it yet"
+_ON_DISK = "it is swapped out to NVMe"
+
+
+class AbsentError(Exception):
+    """Says why there is nothing to read at this moment."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    start: int  # In the flattened whole.
+    values: Any
+    updates: int | None = None  # How often the optimizer has updated it, if it keeps count.
+
+
+@dataclass(frozen=True, eq=False)
+class Owned:
+    """A parameter that ZeRO has a hand in."""
+
+    key: str  # The same on every rank.
+    parameter: Any
+    engine: Any  # None between `zero.Init` and `deepspeed.initialize`.
+
+    @property
+    def is_partitioned(self) -> bool:
+        return is_partitioned(self.parameter)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.parameter.ds_shape if self.is_partitioned else self.parameter.shape)
+
+    @property
+    def scheme(self) -> str:
+        if self.is_partitioned:
+            return "ZeRO-3"
+        known = state.engine_state(self.engine)
+        return f"ZeRO-{known.stage}" if known and known.stage else "BF16 optimizer"
+
+    @property
+    def step(self) -> int | None:
+        return None if self.engine is None else vars(self.engine).get("global_steps")
+
+    @property
+    def optimizer(self) -> dict[str, Any]:
+        """The attributes of ZeRO's optimizer."""
+        held = vars(self.parameter).get("_z3_optimizer")
+        if held is None and self.engine is not None:
+            held = vars(self.engine).get("optimizer")
+        return getattr(held, "__dict__", {})
+
+    def ranks(self) -> tuple[int, list[int]]:
+        """This rank, and all that share the parameter in the order of their shards."""
+        distributed, own = tensors.torch().distributed, vars(self.parameter)
+        if not distributed.is_initialized():
+            raise AbsentError("its process group has been destroyed")
+        group = own.get("ds_process_group" if self.is_partitioned else "_dp_group") or distributed.group.WORLD
+        return distributed.get_rank(), distributed.get_process_group_ranks(group)
+
+
+def is_partitioned(tensor: Any) -> bool:
+    return vars(tensor).get("ds_tensor") is not None and "ds_id" in vars(tensor)
+
+
+def is_owned(tensor: Any) -> bool:
+    return is_partitioned(tensor) or "_hp_mapping" in vars(tensor)
+
+
+def owned_by(engine: Any, serial: int = 0) -> dict[str, Owned]:
+    """By name, in the model's order."""
+    return {
+        name: Owned(f"ds {each.ds_id}" if is_partitioned(each) else f"{serial} {name}", each, engine)
+        for name, each in modules.named_parameters(state.model_of(engine))
+        if is_owned(each)
+    }
+
+
+def owned_by_engines() -> list[Owned]:
+    engines = numbered_engines().items()
+    return [owned for serial, engine in engines for owned in owned_by(engine, serial).values()]
+
+
+def owned_anywhere() -> list[Owned]:
+    """Slow, but finds what `zero.Init` has partitioned and no engine has yet."""
+    parameter_type = tensors.torch().nn.Parameter
+    found = (each for each in gc.get_objects() if issubclass(type(each), parameter_type))
+    partitioned = sorted(filter(is_partitioned, found), key=lambda each: each.ds_id)
+    return [Owned(f"ds {each.ds_id}", each, None) for each in partitioned]
+
+
+def state_names(owned: Owned) -> list[str]:
+    """The optimizer's tensors that have a value for each of the parameter's."""
+    states = getattr(owned.optimizer.get("optimizer"), "state", {}).values()
+    items = (item for held in states for item in held.items())
+    return list({str(key): None for key, each in items if tensors.is_tensor_type(type(each)) and each.dim()})
+
+
+def shard(owned: Owned, aspect: str) -> Shard | None:
+    """None if this rank has no part of it."""
+    if aspect != VALUE and not owned.parameter.requires_grad:
+        raise AbsentError("the parameter is frozen")
+    found = _stage_3(owned, aspect) if owned.is_partitioned else _stages_1_and_2(owned, aspect)
+    if found is not None and (problem := tensors.why_unreadable(found.values)):
+        raise AbsentError(problem)
+    return found
+
+
+def unreduced_gradient(parameter: Any) -> Any:
+    """What this rank alone has computed, until ZeRO takes it."""
+    accumulated = vars(parameter).get("grad_accum")
+    return accumulated if accumulated is not None else parameter.grad
+
+
+def _stage_3(owned: Owned, aspect: str) -> Shard | None:
+    parameter, optimizer = owned.parameter, owned.optimizer
+    rank, ranks = owned.ranks()
+    width = parameter.ds_tensor.ds_numel
+    start = ranks.index(rank) * width
+    size = min(width, parameter.ds_numel - start)  # The rest is padding.
+    if size <= 0:
+        return None
+    positions = optimizer.get("grad_position", {})
+    place_key = optimizer.get("param_id", {}).get(id(parameter))
+    if positions:
+        place_key = parameter._z3_optimizer.get_param_id(parameter) if _is_trained(owned) else None
+    group, offset, _ = positions.get(place_key, (None, 0, 0))
+    flat = None if group is None else optimizer["fp32_partitioned_groups_flat"][group]
+    held = _state_of(optimizer, flat)
+    if aspect == VALUE:
+        source, offset = _partition(parameter), 0
+    elif flat is None:
+        raise AbsentError("no optimizer trains this parameter")
+    elif aspect == GRADIENT and not optimizer["offload_optimizer"]:
+        if optimizer["averaged_gradients"].get(group) is None:
+            raise AbsentError(_NO_GRADIENT)
+        source, offset = optimizer["_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"], 0
+        source = source.get(parameter.ds_id)
+    elif aspect == GRADIENT:
+        if place_key not in optimizer["norm_for_param_grads"]:
+            raise AbsentError(_why_no_gradient(owned))
+        source = flat.grad
+    else:
+        source = _optimizer_tensor(flat, held, aspect)
+    return Shard(start, _narrowed(source, offset, size), _updates(held))
+
+
+def _is_trained(owned: Owned) -> bool:
+    is_linked = vars(owned.parameter).get("_z3_optimizer") is not None
+    known = owned.optimizer.get("param_id")
+    return is_linked and (not known or id(owned.parameter) in known or owned.parameter.ds_id in known)
+
+
+def _partition(parameter: Any) -> Any:
+    if parameter.ds_tensor.status.name != "AVAILABLE":
+        raise AbsentError(_ON_DISK)
+    if hasattr(parameter.ds_tensor, "ds_quant_scale"):
+        raise AbsentError("ZeRO++ keeps it quantized")
+    return parameter.ds_tensor
+
+
+def _stages_1_and_2(owned: Owned, aspect: str) -> Shard | None:
+    mapping, optimizer = owned.parameter._hp_mapping, owned.optimizer
+    if mapping is None:
+        return None
+    start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+    flats = optimizer.get("single_partition_of_fp32_groups") or optimizer["fp32_groups_flat_partition"]
+    flat = flats[mapping.param_group_index]
+    held = _state_of(optimizer, flat)
+    if aspect == GRADIENT:
+        source = _gradient_fragment(owned, mapping)
+        offset = start if source.numel() == owned.parameter.numel() else 0
+    else:
+        source, offset = _optimizer_tensor(flat, held, aspect), mapping.hp_fragment_address.start
+    return Shard(start, _narrowed(source, offset, size), _updates(held))
+
+
+def _gradient_fragment(owned: Owned, mapping: Any) -> Any:
+    optimizer, group = owned.optimizer, mapping.param_group_index
+    if "fp32_groups_has_gradients" in optimizer:  # The BF16 optimizer: whole, and reduced in place.
+        if not any(optimizer["fp32_groups_has_gradients"][group]) or _is_accumulating(owned):
+            raise AbsentError(_why_no_gradient(owned))
+        index = [id(each) for each in optimizer["bf16_groups"][group]].index(id(owned.parameter))
+        return optimizer["fp32_groups_gradients"][group][index]
+    fragments = (
+        mapping.offload_gradient_dict if mapping.use_offload else optimizer["averaged_gradients"]
+    ).get(group)
+    # The offloaded buffer keeps the last step's numbers.
+    is_stale = mapping.use_offload and (not optimizer["norm_for_param_grads"] or _is_accumulating(owned))
+    if fragments is None or is_stale:
+        raise AbsentError(_why_no_gradient(owned))
+    return fragments[owned.parameter._index_in_param_group]
+
+
+def _is_accumulating(owned: Owned) -> bool:
+    return owned.engine is not None and not owned.engine.is_gradient_accumulation_boundary()
+
+
+def _why_no_gradient(owned: Owned) -> str:
+    return _ACCUMULATING if _is_accumulating(owned) else _NO_GRADIENT
+
+
+def _state_of(optimizer: dict[str, Any], flat: Any) -> dict[str, Any]:
+    held: dict[str, Any] = getattr(optimizer.get("optimizer"), "state", {}).get(flat, {})
+    return held
+
+
+def _optimizer_tensor(flat: Any, held: dict[str, Any], aspect: str) -> Any:
+    if aspect == MASTER:
+        return flat
+    if aspect not in held:
+        raise AbsentError(_NO_STATE)
+    if held[aspect].shape != flat.shape or not held[aspect].is_floating_point():
+        raise AbsentError("the optimizer keeps it in a form of its own")
+    return held[aspect]
+
+
+def _updates(held: dict[str, Any]) -> int | None:
+    step = held.get("step")
+    return None if step is None or getattr(step, "is_cuda", False) else int(step)
+
+
+def _narrowed(source: Any, offset: int, size: int) -> Any:
+    if source is None or source.numel() < offset + size:
+        raise AbsentError("it is swapped out or has been released")
+    return source.detach().reshape(-1)[offset : offset + size]

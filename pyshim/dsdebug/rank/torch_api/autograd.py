@@ -1,0 +1,68 @@
+"""The ways into a backward pass, and the threads that autograd runs it on."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dsdebug.rank.torch_api import tensors
+
+AUTOGRAD = "torch.autograd"
+
+Places = list[tuple[Any, str]]
+
+
+def backward_function(autograd: Any) -> Places:
+    """`Tensor.backward` calls it too, and stays the object that tensor subclasses know."""
+    return [(autograd, "backward")]
+
+
+def engine_entry(autograd: Any) -> Places:
+    """Its first argument holds the roots of the pass."""
+    return [(autograd, "_engine_run_backward" if hasattr(autograd, "_engine_run_backward") else "backward")]
+
+
+def custom_backward_callers(autograd: Any) -> Places:
+    caller = autograd.function.BackwardCFunction
+    return [(caller, name) for name in ("apply", "apply_boxed") if name in vars(caller)]
+
+
+def roots(given: Any) -> list[Any]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [root for root in listed if tensors.is_tensor_type(type(root))]
+
+
+def non_finite_value(loss: Any) -> float | None:
+    """None too for anything but one real number that can be read."""
+    if not tensors.is_tensor_type(type(loss)):
+        return None
+    with tensors.undisturbed():
+        parts = tensors.contents(loss).parts
+        if len(parts) != 1 or parts[0].numel() != 1 or not parts[0].is_floating_point():
+            return None
+        value: float = parts[0].item()
+    return None if math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def calling_first(callback: Callable[[], None], given: Any) -> Iterator[None]:
+    """Has the thread that starts on each root call back, before any hook of the program's."""
+    with contextlib.ExitStack() as handles:
+        with tensors.torch()._C.DisableTorchFunction():
+            for root in roots(given):
+                if root.requires_grad:
+                    handles.enter_context(root.register_hook(lambda _: callback()))
+                    hooks = root._backward_hooks
+                    for key in list(hooks)[:-1]:
+                        hooks[key] = hooks.pop(key)
+        yield
+
+
+def keep_thread_state() -> None:
+    """A thread of the re-entrant pool gets a new Python state for each call, and so loses its tracer.
+
+    One more claim on the state keeps it, as torch itself does for its device threads.
+    """
+    import ctypes
+
+    ctypes.pythonapi.PyGILState_Ensure()

@@ -1,0 +1,121 @@
+"""Reads a plain tensor in small pieces, so that no copy of it is ever made. All inside `undisturbed`."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dsdebug.rank.torch_api.tensors import dtype_name, torch
+from dsdebug.rank.values.figures import Figures, merged
+
+# This many values are scanned however little time is left.
+ALWAYS_SCANNED = 1 << 14
+_CPU_PIECE = 1 << 17  # Stays in the processor's cache.
+_DEVICE_PIECE = 1 << 22
+_BUSY_SECONDS = 1.0
+_WIDER = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
+_NATIVE = {"float32", "float64", "uint8", "int8", "int16", "int32", "int64"}
+
+_busy_since: dict[Any, float] = {}
+
+
+def scan(tensor: Any, deadline: float, offset: int = 0) -> Figures:
+    """From its first value until the deadline. `offset` is where it starts in a larger whole."""
+    return merged(_figures(piece, offset + start) for start, piece in _pieces(tensor, deadline))
+
+
+def read(tensor: Any, start: int, stop: int) -> list[Any]:
+    piece = _piece(tensor, start, stop)
+    values: list[Any] = (piece.float() if dtype_name(piece).startswith("float8") else piece).tolist()
+    return values
+
+
+def first_without_finite_norm(tensors: Sequence[Any]) -> int | None:
+    """Waits for each device once, however many tensors there are."""
+    norms: dict[Any, dict[int, Any]] = {}
+    for index, tensor in enumerate(tensors):
+        values = tensor._values() if tensor.is_sparse else tensor
+        wide = torch().promote_types(values.dtype, torch().float32)
+        norms.setdefault(values.device, {})[index] = torch().linalg.vector_norm(values, dtype=wide).float()
+    failed = (
+        index
+        for on_device in norms.values()
+        for index, norm in zip(on_device, torch().stack(list(on_device.values())).tolist(), strict=True)
+        if not math.isfinite(norm)
+    )
+    return min(failed, default=None)
+
+
+def _pieces(tensor: Any, deadline: float) -> Iterator[tuple[int, Any]]:
+    start, size = 0, tensor.numel()
+    while start < size:
+        is_late = time.monotonic() >= deadline
+        if is_late and start:
+            return
+        step = ALWAYS_SCANNED if is_late else _CPU_PIECE if tensor.is_cpu else _DEVICE_PIECE
+        yield start, _piece(tensor, start, min(size, start + step))
+        start += step
+
+
+def _piece(tensor: Any, start: int, stop: int) -> Any:
+    if tensor.is_cuda and _is_held_up(tensor.device):
+        with torch().cuda.stream(torch().cuda.Stream(tensor.device)):
+            piece = _flat(tensor, start, stop).cpu()
+    else:
+        piece = _flat(tensor, start, stop)
+    return piece.dequantize() if piece.is_quantized else piece.resolve_conj().resolve_neg()
+
+
+def _is_held_up(device: Any) -> bool:
+    """A stream that waits in a collective for a stopped rank would never get to our work."""
+    stream = torch().cuda.current_stream(device)
+    while not stream.query():
+        if time.monotonic() - _busy_since.setdefault(device, time.monotonic()) > _BUSY_SECONDS:
+            return True
+        time.sleep(0.001)
+    _busy_since.pop(device, None)
+    return False
+
+
+def _flat(tensor: Any, start: int, stop: int) -> Any:
+    """`tensor.flatten()[start:stop]`, copying no more than that."""
+    if stop - start == tensor.numel():
+        return tensor.reshape(-1)
+    if tensor.dim() == 1 or tensor.is_contiguous():
+        return tensor.reshape(-1)[start:stop]
+    row = tensor.numel() // tensor.shape[0]
+    first, last = start // row, (stop - 1) // row
+    if first == last:
+        return _flat(tensor[first], start - first * row, stop - first * row)
+    head, tail = _flat(tensor[first], start - first * row, row), _flat(tensor[last], 0, stop - last * row)
+    return torch().cat([head, tensor[first + 1 : last].reshape(-1), tail])
+
+
+def _computable(piece: Any) -> Any:
+    name = dtype_name(piece)
+    if name in _NATIVE:
+        return piece
+    if piece.is_complex():
+        wide = piece.to(torch().complex128)
+        return wide.abs().masked_fill(wide.isnan(), math.nan)
+    return piece.to(getattr(torch(), _WIDER.get(name, "float32")))
+
+
+def _figures(piece: Any, offset: int) -> Figures:
+    piece = _computable(piece)
+    count = piece.numel()
+    low, high = (bound.item() for bound in piece.aminmax())
+    if math.isfinite(low) and math.isfinite(high):
+        return Figures(count, low=low, high=high, mean=_mean(piece))
+    is_nan, is_inf = piece.isnan(), piece.isinf()
+    nans, infs = int(is_nan.count_nonzero()), int(is_inf.count_nonzero())
+    rest = _figures(piece[~(is_nan | is_inf)], 0) if nans + infs < count else Figures()
+    first_nan = offset + int(is_nan.byte().argmax()) if nans else None
+    first_inf = offset + int(is_inf.byte().argmax()) if infs else None
+    return Figures(count, nans, infs, rest.low, rest.high, rest.mean, first_nan, first_inf)
+
+
+def _mean(piece: Any) -> float:
+    total: float = piece.sum(dtype=torch().float64).item()
+    count: int = piece.numel()
+    return total / count if math.isfinite(total) else float((piece / count).sum())

@@ -1,0 +1,170 @@
+"""What kind of tensor this is, and where its numbers can safely be read."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dsdebug.rank.values.figures import bracketed
+
+# A kind that cannot be read in pieces is copied, up to this many values.
+_COPY_LIMIT = 1 << 24
+_GUARDS = ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch", "_DisableAutocast")
+
+
+@dataclass(frozen=True)
+class Contents:
+    dtype: str
+    shape: tuple[int | str, ...]
+    device: str
+    parts: tuple[Any, ...] = ()  # Plain, detached tensors that hold its values.
+    remarks: tuple[str, ...] = ()
+    is_dense: bool = False  # Its one part has its own shape.
+    is_part: bool = False
+    inner: tuple[tuple[str, Any], ...] = ()  # What it is made of, each by the expression that gets it.
+
+
+def torch() -> Any:
+    return sys.modules["torch"]
+
+
+def derives_from(kind: type, module: str, name: str) -> bool:
+    """Works with the module not imported yet, or half imported."""
+    base = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return base is not None and issubclass(kind, base)
+
+
+def is_tensor_type(kind: type) -> bool:
+    return derives_from(kind, "torch", "Tensor")
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Hides the calling thread's work from autograd, autocast, tracers, modes and tensor subclasses."""
+    native = torch()._C
+    tracing, grad_mode = native._get_tracing_state(), native.is_grad_enabled()
+    with contextlib.ExitStack() as stack:
+        for guard in _GUARDS:
+            stack.enter_context(getattr(native, guard)())
+        native._set_grad_enabled(False)
+        stack.callback(native._set_grad_enabled, grad_mode)
+        if tracing:
+            native._set_tracing_state(None)
+            stack.callback(native._set_tracing_state, tracing)
+        yield
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def contents(tensor: Any) -> Contents:
+    """Inside `undisturbed`, as is all that follows."""
+    if type(tensor).__torch_dispatch__ is not torch().Tensor.__torch_dispatch__:
+        return _of_subclass(tensor)
+    if tensor.is_nested:
+        return _of_nested(tensor)
+    bare = Contents(dtype_name(tensor), tuple(tensor.shape), str(tensor.device))
+    functorch = torch()._C._functorch
+    if functorch.is_functorch_wrapped_tensor(tensor):
+        whole = contents(functorch.get_unwrapped(tensor))
+        remark = f"inside a torch.func transform, over {bracketed(whole.shape)}"
+        return replace(bare, parts=whole.parts, remarks=(remark,))
+    if tensor.is_meta:
+        return replace(bare, remarks=("no data",))
+    if tensor.is_mkldnn or (tensor.is_quantized and tensor.qscheme() != torch().per_tensor_affine):
+        return _of_copy(tensor, bare)
+    if tensor.layout != torch().strided:
+        return _of_sparse(tensor, bare)
+    if not tensor.numel():
+        return replace(bare, remarks=("empty",))
+    if problem := why_unreadable(tensor):
+        return replace(bare, remarks=(problem,))
+    remarks = ("dequantized",) if tensor.is_quantized else ("by magnitude",) if tensor.is_complex() else ()
+    return Contents(bare.dtype, bare.shape, bare.device, (tensor.detach(),), remarks, is_dense=True)
+
+
+def why_unreadable(tensor: Any) -> str | None:
+    """Sharding libraries free a tensor's storage and keep its shape. To read that one is a segfault."""
+    if tensor.is_cuda and torch().cuda.is_current_stream_capturing():
+        return "not read while a CUDA graph is being captured"
+    if tensor.device.type in ("xla", "lazy"):
+        return "not read, since that would run its graph"
+    if tensor.is_quantized:  # Some pack several values into a byte.
+        return None
+    span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + span + 1) * tensor.element_size()
+    return "its storage has been freed" if tensor.untyped_storage().nbytes() < needed else None
+
+
+def _of_copy(tensor: Any, bare: Contents) -> Contents:
+    kind = "mkldnn" if tensor.is_mkldnn else "dequantized"
+    if tensor.numel() > _COPY_LIMIT:
+        return replace(bare, remarks=("not read, since that needs a full copy",))
+    copy = tensor.to_dense() if tensor.is_mkldnn else tensor.dequantize()
+    return replace(bare, parts=(copy,), remarks=(kind,), is_dense=True)
+
+
+def _of_sparse(tensor: Any, bare: Contents) -> Contents:
+    layout = str(tensor.layout).removeprefix("torch.")
+    if tensor.is_sparse:
+        names = ["_indices", "_values"]
+        layout += "" if tensor.is_coalesced() else ", uncoalesced"
+    elif layout in ("sparse_csr", "sparse_bsr"):
+        names = ["crow_indices", "col_indices", "values"]
+    else:
+        names = ["ccol_indices", "row_indices", "values"]
+    inner = tuple((f"{name}()", getattr(tensor, name)().detach()) for name in names)
+    stored = inner[-1][1]
+    return replace(bare, parts=(stored,), remarks=(layout, f"over its {stored.numel()} stored"), inner=inner)
+
+
+def _of_nested(tensor: Any) -> Contents:
+    rows = tensor.detach().unbind()
+    sizes = [set(along) for along in zip(*(row.shape for row in rows), strict=True)]
+    shape = (len(rows), *(along.pop() if len(along) == 1 else "*" for along in sizes))
+    parts = () if tensor.is_meta else tuple(rows)
+    inner = (("unbind()", rows),)
+    return Contents(dtype_name(tensor), shape, str(tensor.device), parts, ("nested",), inner=inner)
+
+
+def _of_subclass(tensor: Any) -> Contents:
+    """Its operations are Python code that may do anything, a collective included. We run none of them."""
+    own, name = vars(tensor), type(tensor).__name__
+    if "_offsets" in own and "_values" in own:
+        packed = contents(own["_values"])
+        shape = tuple(size if isinstance(size, int) else "*" for size in own["_size"])
+        remarks = ("nested",) if own.get("_lengths") is None else ("nested", "gaps included")
+        inner = (("values()", own["_values"]), ("offsets()", own["_offsets"]))
+        return Contents(packed.dtype, shape, packed.device, packed.parts, remarks, inner=inner)
+    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
+    if "fake_device" in own or "_fake_device" in own:
+        device = own.get("fake_device") or own["_fake_device"]
+        return Contents(dtype_name(tensor), shape, str(device), remarks=(name, "no data"))
+    inner_tensors = tuple(item for item in own.items() if is_tensor_type(type(item[1])))
+    if "_local_tensor" in own and "_spec" in own:
+        local, placements = contents(own["_local_tensor"]), own["_spec"].placements
+        is_part = not all(placement.is_replicate() for placement in placements)
+        remark = f"{name} {bracketed(map(repr, placements))}, {bracketed(local.shape)} on this rank"
+        return Contents(
+            local.dtype, shape, local.device, local.parts, (remark,), is_part=is_part, inner=inner_tensors
+        )
+    unread = (name, "not read, since that would run its code")
+    return Contents(dtype_name(tensor), shape, str(tensor.device), remarks=unread, inner=inner_tensors)
+
+
+def gradient(tensor: Any) -> Any:
+    """Asking any other tensor for it draws a warning."""
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+
+
+def traits(tensor: Any) -> dict[str, Any]:
+    found = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in ("shape", "dtype", "device", "requires_grad", "grad_fn"):
+            with contextlib.suppress(RuntimeError, TypeError):  # Not every kind has every one.
+                found[name] = getattr(tensor, name)
+    return found

@@ -1,0 +1,103 @@
+"""A tensor's statistics, and the one line that shows them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of some of a tensor's values. Range and mean leave NaN and Inf out; positions are flat indices."""
+
+    count: int = 0
+    nans: int = 0
+    infs: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    mean: float = 0.0
+    first_nan: int | None = None
+    first_inf: int | None = None
+
+    @property
+    def finite(self) -> int:
+        return self.count - self.nans - self.infs
+
+
+def merged(parts: Iterable[Figures]) -> Figures:
+    return reduce(_merge, parts, Figures())
+
+
+def _merge(one: Figures, other: Figures) -> Figures:
+    if not one.count:
+        return other
+    finite = one.finite + other.finite or 1
+    return Figures(
+        one.count + other.count,
+        one.nans + other.nans,
+        one.infs + other.infs,
+        min(one.low, other.low),
+        max(one.high, other.high),
+        one.mean * (one.finite / finite) + other.mean * (other.finite / finite),  # A sum could overflow.
+        _earlier(one.first_nan, other.first_nan),
+        _earlier(one.first_inf, other.first_inf),
+    )
+
+
+def _earlier(*positions: int | None) -> int | None:
+    return min((position for position in positions if position is not None), default=None)
+
+
+@dataclass(frozen=True)
+class Summary:
+    dtype: str
+    shape: Sequence[int | str]
+    device: str
+    figures: Figures
+    within_reach: int  # How many values the figures would cover, given the time.
+    remarks: tuple[str, ...] = ()
+    is_part: bool = False  # Some of the values are elsewhere; the remarks say where.
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.figures.count < self.within_reach
+
+
+def number(value: complex) -> str:
+    """Whole numbers are often ids, so they keep every digit."""
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def bracketed(items: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, items))}]"
+
+
+def position(flat: int, shape: Sequence[int]) -> list[int]:
+    indices = []
+    for size in reversed(shape):
+        flat, index = divmod(flat, size)
+        indices.append(index)
+    return indices[::-1]
+
+
+def line(summary: Summary) -> str:
+    """Whatever limits the figures comes before them, since an editor cuts off the end of a long line."""
+    head = f"{summary.dtype}{bracketed(summary.shape)} {summary.device}"
+    figures = _figure_words(summary)
+    remarks = [", ".join(summary.remarks)] if summary.remarks else []
+    if summary.is_cut_short:
+        percent = summary.figures.count * 100 // summary.within_reach
+        figures.insert(0, f"only {f'{percent}%' if percent else 'under 1%'} scanned (expand for all):")
+    if summary.is_part and figures:
+        return " ".join([head, f"{''.join(remarks)}; this part only:", *figures])
+    return " ".join([head, *figures, *remarks])
+
+
+def _figure_words(summary: Summary) -> list[str]:
+    figures = summary.figures
+    words = [f"{name}={count}" for name, count in (("nan", figures.nans), ("inf", figures.infs)) if count]
+    if figures.finite and not summary.shape and figures.count == 1:
+        words.append(f"value={number(figures.low)}")
+    elif figures.finite:
+        words += [f"min={number(figures.low)}", f"max={number(figures.high)}", f"mean={number(figures.mean)}"]
+    return words

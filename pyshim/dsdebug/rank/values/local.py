@@ -1,0 +1,41 @@
+"""A tensor whose numbers are in this process."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from dsdebug.rank.torch_api import scanning, tensors
+from dsdebug.rank.values.figures import Figures, Summary, merged
+
+Span = tuple[int, int]  # Of flat indices: the first, and one past the last.
+
+
+class Source(Protocol):
+    """Numbers to show, wherever they are. Its methods are called inside `tensors.undisturbed`."""
+
+    def summary(self, seconds: float) -> Summary: ...
+
+    def read(self, spans: Sequence[Span]) -> list[list[Any]]:
+        """None stands for a value that is out of reach."""
+
+
+class Local:
+    def __init__(self, tensor: Any, remarks: tuple[str, ...] = ()) -> None:
+        self.contents = tensors.contents(tensor)
+        self._remarks = self.contents.remarks + remarks
+
+    def summary(self, seconds: float) -> Summary:
+        held, deadline = self.contents, time.monotonic() + seconds
+        size, remarks = sum(part.numel() for part in held.parts), self._remarks
+        try:
+            figures = merged(scanning.scan(part, deadline) for part in held.parts)
+        except (RuntimeError, TypeError) as error:  # A dtype with no arithmetic, or a device in trouble.
+            figures, size, remarks = Figures(), 0, (*remarks, f"not read: {first_line(error)}")
+        return Summary(held.dtype, held.shape, held.device, figures, size, remarks, held.is_part)
+
+    def read(self, spans: Sequence[Span]) -> list[list[Any]]:
+        return [scanning.read(self.contents.parts[0], *span) for span in spans]
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,70 @@
+"""Wrappers that are in the program's libraries only while a debugger wants them."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Around = Callable[..., Any]  # Gets the original function, and then the call's own arguments.
+
+_lock = threading.RLock()
+_imported: dict[str, Any] = {}
+_wanted: list["Patch"] = []
+
+
+def on_import(module: Any) -> None:
+    """To be called once a module that patches name is complete, whether any is wanted or not."""
+    with _lock:
+        _imported[module.__name__] = module
+        for patch in _wanted:
+            patch.apply()
+
+
+def forget_parent() -> None:
+    """In a forked child, where the lock's holder may not exist."""
+    global _lock
+    _lock = threading.RLock()
+    for patch in _wanted.copy():
+        patch.want(False)
+
+
+class Patch:
+    def __init__(self, module: str, places: Callable[[Any], list[tuple[Any, str]]], around: Around) -> None:
+        self._module = module
+        self._places = places
+        self._around = around
+        self._applied: list[tuple[Any, str, Any, Any]] = []
+
+    def want(self, wanted: bool) -> None:
+        with _lock:
+            if wanted and self not in _wanted:
+                _wanted.append(self)
+                self.apply()
+            elif not wanted and self in _wanted:
+                _wanted.remove(self)
+                self._remove()
+
+    def apply(self) -> None:
+        if self._module in _imported and not self._applied:
+            for owner, name in self._places(_imported[self._module]):
+                original = getattr(owner, name)
+                setattr(owner, name, wrapper := self._wrap(original))
+                self._applied.append((owner, name, original, wrapper))
+
+    def _remove(self) -> None:
+        """One that the program has wrapped in turn must stay, and only passes calls on."""
+        for owner, name, original, wrapper in self._applied:
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+        self._applied = []
+
+    def _wrap(self, original: Any) -> Any:
+        applied = self._applied
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._applied is applied:
+                return self._around(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return wrapper

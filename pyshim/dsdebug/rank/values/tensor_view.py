@@ -1,0 +1,122 @@
+"""A tensor's line, and the rows under it."""
+
+import math
+import threading
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from dsdebug.rank.deepspeed_api import shards, state
+from dsdebug.rank.deepspeed_api.shards import Owned
+from dsdebug.rank.torch_api import scanning, tensors
+from dsdebug.rank.values import pages, zero
+from dsdebug.rank.values.budget import Budget
+from dsdebug.rank.values.figures import Summary, bracketed, line, position
+from dsdebug.rank.values.local import Local, Source, first_line
+from dsdebug.rank.values.rows import Branch, Row, Text, attribute
+
+
+class TensorView(threading.local):
+    """Each thread answers one request at a time, and has that request's budget and shards."""
+
+    def __init__(self, ask_peers: zero.AskPeers) -> None:
+        self._ask_peers = ask_peers
+        self.end_request()
+
+    def end_request(self) -> None:
+        self._budget = Budget()
+        self._shards = zero.Shards(self._ask_peers)
+
+    def line(self, tensor: Any, seconds: float | None = None) -> str:
+        try:
+            with tensors.undisturbed():
+                return line(self._source(tensor).summary(seconds or self._budget.seconds()))
+        except Exception as error:  # pydevd would fall back on a repr, which may do anything.
+            return f"{type(tensor).__name__} (not read: {first_line(error)})"
+
+    def rows(self, tensor: Any) -> list[Row]:
+        with tensors.undisturbed():
+            source, owned = self._source(tensor), self._shards.holdings.owner(tensor)
+            if isinstance(source, Local):
+                rows = _number_rows(source, is_dense=source.contents.is_dense, can_index=True)
+                rows += [Row(name.lstrip("_"), inner, f".{name}") for name, inner in source.contents.inner]
+            else:
+                rows = _number_rows(source, is_dense=True, can_index=False)
+            traits = [attribute(*trait) for trait in tensors.traits(tensor).items()]
+            if owned is None:
+                rows += [attribute("grad", tensors.gradient(tensor))] if tensor.requires_grad else []
+            else:
+                rows += self._zero_rows(owned)
+                if owned.is_partitioned:
+                    traits[0] = Row("shape", tensor.ds_shape, ".ds_shape")
+        if own := vars(tensor):
+            attributes = Branch(
+                f"{len(own)} more", lambda: [attribute(*item) for item in sorted(own.items())]
+            )
+            traits.append(Row("attributes", attributes, ""))
+        return rows + traits
+
+    def _source(self, tensor: Any) -> Source:
+        if not shards.is_partitioned(tensor):
+            return Local(tensor)
+        owned = self._shards.holdings.owner(tensor) or Owned("", tensor, None)
+        if state.is_released(tensor):
+            return self._joined(owned, shards.VALUE)
+        count = len(owned.ranks()[1]) if tensors.torch().distributed.is_initialized() else 0
+        return Local(tensor, (owned.scheme, *([f"{count} shard{'s' * (count > 1)}"] if count else [])))
+
+    def _joined(self, owned: Owned, aspect: str) -> zero.Joined:
+        return zero.Joined(owned, aspect, lambda: self._shards)
+
+    def _zero_rows(self, owned: Owned) -> list[Row]:
+        names = shards.state_names(owned)
+        rows = [self._aspect_row(owned, aspect) for aspect in (shards.GRADIENT, shards.MASTER, *names)]
+        if not names:
+            rows.append(Row("optimizer state", Text("none: no optimizer has made any yet")))
+        return rows
+
+    def _aspect_row(self, owned: Owned, aspect: str) -> Row:
+        source = self._joined(owned, aspect)
+        try:
+            reason = source.why_absent(self._budget.seconds())
+        except shards.AbsentError as error:
+            reason = str(error)
+        except (AttributeError, LookupError, TypeError) as error:
+            reason = f"dsdebug cannot find it in this version of DeepSpeed ({error!r})"
+        if reason is None:
+            return Row(aspect, self._branch(source))
+        if aspect == shards.GRADIENT and (own := shards.unreduced_gradient(owned.parameter)) is not None:
+            return Row(aspect, self._branch(_Unreduced(own, zero.gradient_remarks(owned))))
+        return Row(aspect, Text(f"none: {reason}"))
+
+    def _branch(self, source: Source) -> Branch:
+        return Branch(line(source.summary(self._budget.seconds())), partial(_open, source))
+
+
+class _Unreduced(Local):
+    def summary(self, seconds: float) -> Summary:
+        own = super().summary(seconds)
+        return replace(own, remarks=("this rank's own, not yet averaged", *own.remarks), is_part=True)
+
+
+def _open(source: Source) -> list[Row]:
+    with tensors.undisturbed():
+        is_dense = not isinstance(source, Local) or source.contents.is_dense
+        return _number_rows(source, is_dense=is_dense, can_index=False)
+
+
+def _number_rows(source: Source, *, is_dense: bool, can_index: bool) -> list[Row]:
+    """Here every value is scanned, however long it takes."""
+    summary = source.summary(math.inf)
+    figures = summary.figures
+    rows = [Row("statistics", Text(line(summary)))] if summary.within_reach > scanning.ALWAYS_SCANNED else []
+    if not is_dense or not figures.count:
+        return rows
+    shape = tuple(map(int, summary.shape))
+    for name, flat in (("first NaN", figures.first_nan), ("first Inf", figures.first_inf)):
+        if flat is not None and shape:
+            index = bracketed(position(flat, shape))
+            is_sure = isinstance(source, Local) or not summary.is_part
+            text = index if is_sure else f"{index} among the shards in reach"
+            rows.append(Row(name, Text(text), index if can_index else None))
+    return [*rows, pages.values_row(source, shape, can_index=can_index)]
