@@ -1,17 +1,18 @@
 """`dsdebug jobs`: the user's live jobs."""
 
 import argparse
-import asyncio
-import contextlib
 import json
 import os
 import select
 import sys
 
-from dsdebug.job import client
-from dsdebug.job.protocol import CallError, Json
+from dsdebug.job.parts import group_parts, is_whole
+from dsdebug.job.protocol import Json
+from dsdebug.job.route import add_host_options
+from dsdebug.job.survey import HOW_TO_START, survey
 
 _WATCH_SECONDS = 1.0
+_WATCH_HOSTS_SECONDS = 10.0  # Each look logs in to every host.
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -20,45 +21,67 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--watch", action="store_true", help="print a line of JSON at each change, until stdin closes"
     )
+    add_host_options(parser)
     return parser
 
 
 def main(argv: list[str]) -> int:
     options = make_parser().parse_args(argv)
     if options.watch:
-        _watch()
-    else:
-        jobs = asyncio.run(_list_jobs(with_locations=True))
-        print(json.dumps(jobs, indent=2) if options.json else _as_text(jobs))
+        _watch(options)
+        return 0
+    jobs, problems = _list_jobs(options)
+    for problem in problems:
+        print(f"dsdebug: {problem}", file=sys.stderr)
+    if problems and not jobs and (options.hosts or options.via):
+        return 2  # "No live jobs" might be untrue.
+    print(json.dumps(jobs, indent=2) if options.json else _as_text(jobs))
     return 0
 
 
-def _watch() -> None:
+def _watch(options: argparse.Namespace) -> None:
     shown = None
+    seconds = _WATCH_HOSTS_SECONDS if options.hosts or options.via else _WATCH_SECONDS
     while True:
-        if (jobs := asyncio.run(_list_jobs(with_locations=False))) != shown:
+        if (jobs := _list_jobs(options)[0]) != shown:
             print(json.dumps(shown := jobs), flush=True)
-        if select.select([sys.stdin], [], [], _WATCH_SECONDS)[0] and not os.read(0, 4096):
+        if select.select([sys.stdin], [], [], seconds)[0] and not os.read(0, 4096):
             return
 
 
-async def _list_jobs(*, with_locations: bool) -> list[Json]:
-    return await asyncio.gather(*(_describe(host, with_locations) for host in await client.connect_all()))
+def _list_jobs(options: argparse.Namespace) -> tuple[list[Json], list[str]]:
+    parts, problems = survey(with_pulses=not options.watch)
+    jobs = group_parts(parts)
+    is_spread = not options.watch and any(job[0]["hosts"] and not is_whole(job) for job in jobs)
+    if options.hosts or options.via or is_spread:
+        import asyncio  # Only now: its import takes longer than the rest of a listing.
+
+        from dsdebug.job.remote import list_jobs
+
+        jobs, far = asyncio.run(list_jobs(parts, options.hosts, options.via, with_pulses=not options.watch))
+        problems += far
+    return list(map(_describe, jobs)), problems
 
 
-async def _describe(host: client.Host, with_locations: bool) -> Json:
-    pulses = {}
-    if with_locations:
-        with contextlib.suppress(CallError):
-            pulses = {pulse["pid"]: pulse for pulse in await host.peer.call("pulses")}
-    host.peer.close()
+def _describe(parts: list[Json]) -> Json:
+    return {
+        "id": parts[0]["id"],
+        "command": parts[0]["command"],
+        "waiting": any(part["waiting"] for part in parts),
+        "debugger": next(filter(None, (part["debugger"] for part in parts)), None),
+        "ranks": sorted((rank for part in parts for rank in _ranks(part)), key=lambda rank: rank["rank"]),
+    }
+
+
+def _ranks(part: Json) -> list[Json]:
+    places = {pulse["pid"]: pulse.get("place") for pulse in part["pulses"]}
     ranks = []
-    for rank in host.about["ranks"]:
-        place = pulses.get(rank["pid"], {}).get("place")
+    for rank in part["ranks"]:
+        place = places.get(rank["pid"])
         location = f"{os.path.basename(place[0])}:{place[1]}" if place else None
         shown = {key: rank[key] for key in ("rank", "pid", "state", "device", "listen")}
-        ranks.append({**shown, "host": host.name, "location": location})
-    return {**{key: host.about[key] for key in ("id", "command", "waiting", "debugger")}, "ranks": ranks}
+        ranks.append({**shown, "host": part["host"], "location": location})
+    return ranks
 
 
 def _as_text(jobs: list[Json]) -> str:
@@ -78,4 +101,6 @@ def _as_text(jobs: list[Json]) -> str:
                 port,
             ]
             lines.append(f"  rank {rank['rank']:<3} " + "  ".join(filter(None, cells)))
-    return "\n".join(lines) or f"No live jobs. {client.HOW_TO_START}"
+    # A command or a file name must not drive the terminal.
+    shown = ("".join(letter if letter.isprintable() else "?" for letter in line) for line in lines)
+    return "\n".join(shown) or f"No live jobs. {HOW_TO_START}"

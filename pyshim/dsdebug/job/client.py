@@ -8,9 +8,9 @@ from dsdebug.errors import UserError
 from dsdebug.job import registry
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import VERSION, CallError, Json
+from dsdebug.job.survey import only_job
 
 ANSWER_SECONDS = 10.0
-HOW_TO_START = "Start one with `dsdebug SCRIPT`, or put `dsdebug exec --` in front of your own command."
 
 
 @dataclass(eq=False)
@@ -19,6 +19,7 @@ class Host:
 
     peer: Peer
     about: Json
+    is_far: bool = False  # It is at the end of a tunnel, so what it says is never run on this host.
 
     @property
     def name(self) -> str:
@@ -59,11 +60,8 @@ async def connect_one(job: str | None) -> Host:
     if job:
         return await connect(job)
     hosts = await connect_all()
-    if len(hosts) == 1:
-        return hosts[0]
-    for host in hosts:
-        host.peer.close()
-    if not hosts:
-        raise UserError(f"you have no live job on this host. {HOW_TO_START}")
-    listed = "".join(f"\n  {host.about['id']}  {host.about['command']}" for host in hosts)
-    raise UserError(f"you have {len(hosts)} live jobs. Name one:{listed}")
+    if len(hosts) != 1:
+        for host in hosts:
+            host.peer.close()
+    only_job([host.about for host in hosts], "on this host")
+    return hosts[0]

@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 from dsdebug import __version__
-from dsdebug.job import linux, registry
+from dsdebug.job import linux, registry, relay
 from dsdebug.job.agents import AgentConnection, admit, demote_wrapper
+from dsdebug.job.heartbeat import SILENT, Silence
 from dsdebug.job.lease import Lease, attach_advice
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, VERSION, CallError, Json
+from dsdebug.job.remote import own_part
 from dsdebug.job.report import Reporter
 from dsdebug.job.state import Job, Process
 
@@ -24,13 +26,15 @@ class Server:
         self._lease = lease
         self._reporter = reporter
         self._stop_job = stop_job
-        self._peers: set[Peer] = set()
+        self._peers: dict[Peer, asyncio.WriteTransport] = {}
+        self._silences: dict[Peer, Silence] = {}
         self._listener: asyncio.AbstractServer | None = None
         self.stock_debugger: Json | None = None  # Its token stays out of argv and the environment.
         self.announces_wait = True
 
     async def listen(self) -> None:
         path = registry.socket_path(self._job.folder)
+        relay.leave_address(self._job.folder)
         self._listener = await asyncio.start_unix_server(
             self._accept, path, limit=MAX_MESSAGE_BYTES, backlog=1024
         )
@@ -50,11 +54,12 @@ class Server:
             return
         peer = Peer(reader, writer)
         peer.handlers = {"hello": partial(self._hello, peer, pid)}
-        self._peers.add(peer)
+        self._peers[peer] = writer.transport
         peer.closed.add_done_callback(lambda _: self._gone(peer))
 
     def _gone(self, peer: Peer) -> None:
-        self._peers.discard(peer)
+        del self._peers[peer]
+        self._silences.pop(peer, None)
         self._lease.release(peer)
 
     def _hello(self, peer: Peer, pid: int, version: int, role: str, **about: Any) -> Json:
@@ -82,6 +87,7 @@ class Server:
 
     def _greet_client(self, peer: Peer) -> Json:
         peer.handlers = {
+            "beat": partial(self._beat, peer),
             "describe": self._describe,
             "pulses": self._pulses,
             "attach": partial(self._attach, peer),
@@ -93,6 +99,21 @@ class Server:
         }
         return self._describe()
 
+    def _beat(self, peer: Peer, seconds: float) -> None:
+        """A client at the end of a tunnel beats. Once it has begun, its silence counts as its end."""
+        if peer not in self._silences:
+            self._silences[peer] = Silence(max(1.0, seconds))
+            watching = asyncio.ensure_future(self._drop_when_silent(peer))
+            peer.closed.add_done_callback(lambda _: watching.cancel())
+        self._silences[peer].heard()
+
+    async def _drop_when_silent(self, peer: Peer) -> None:
+        silence, transport = self._silences[peer], self._peers[peer]
+        while not await silence.is_too_long():
+            pass
+        peer.problem = SILENT
+        transport.abort()
+
     def _attach(self, peer: Peer, name: str, take_over: bool) -> None:
         self._lease.take(peer, name, take_over)
         for process in self._job.processes.values():
@@ -100,17 +121,10 @@ class Server:
 
     def _describe(self) -> Json:
         job = self._job
-        meeting_points = (rank.facts.get("rendezvous") for rank in job.ranks if not rank.ended)
         return {
-            "id": job.ticket.job,
-            "command": job.ticket.command,
-            "host": job.host,
-            "hosts": job.hosts,
-            "via": job.via,
-            "rendezvous": next(filter(None, meeting_points), None),
+            **own_part(job),
             "debugger": self._lease.holder_name,
             "waiting": any(process.hold or process.awaits_debugger for process in job.live),
-            "ranks": [rank.describe() for rank in job.ranks],
         }
 
     async def _pulses(self) -> list[Json]:

@@ -1,0 +1,39 @@
+"""Notices a link whose packets are lost: neither end of one ever sees it close."""
+
+import asyncio
+import os
+
+from dsdebug.errors import UserError
+
+LIMIT_VARIABLE = "DSDEBUG_LINK_TIMEOUT"
+SILENT = "the link fell silent"
+_BEATS_PER_LIMIT = 10
+_DEFAULT_LIMIT = 20.0
+
+
+def silence_limit() -> float:
+    """How long another host may take to answer."""
+    text = os.environ.get(LIMIT_VARIABLE) or str(_DEFAULT_LIMIT)
+    try:
+        if 1 <= float(text) <= 3600:
+            return float(text)
+    except ValueError:
+        pass
+    raise UserError(f"{LIMIT_VARIABLE} must be from 1 to 3600 seconds, not {text[:40]!r}.")
+
+
+class Silence:
+    """Counts beats and not seconds, so that a stall of our own is not blamed on the other end."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._missed = 0
+
+    def heard(self) -> None:
+        self._missed = 0
+
+    async def is_too_long(self) -> bool:
+        """Waits for one beat."""
+        await asyncio.sleep(self.seconds / _BEATS_PER_LIMIT)
+        self._missed += 1
+        return self._missed > _BEATS_PER_LIMIT

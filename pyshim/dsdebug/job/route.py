@@ -1,0 +1,116 @@
+"""The way to a job's other hosts: their names, and the command that carries stdio to each."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+
+from dsdebug.errors import UserError
+
+HOST = "{host}"
+DEFAULT_VIA = ("ssh", HOST)
+MAX_HOSTS = 256
+
+# Nothing that a shell acts on: `via` may join its words for one, as `ssh gateway ssh {host}` does.
+_HOST_NAME = re.compile(r"\w[\w.:@%+/-]{0,254}", re.ASCII)
+_SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oClearAllForwardings=yes", "-oServerAliveInterval=30")
+_SLURM_ACCESS = ("SLURM_CONF", "SLURM_CLUSTER", "SLURM_JWT")
+
+
+def add_host_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hosts", type=parse_hosts, default=[], metavar="A,B", help="the hosts that the job's ranks run on"
+    )
+    parser.add_argument(
+        "--via",
+        type=parse_via,
+        default=[],
+        metavar="COMMAND",
+        help="carries stdio to a host or container, as words or a JSON array (default: 'ssh {host}')",
+    )
+
+
+def parse_hosts(text: str) -> list[str]:
+    """Takes Slurm's ranges too: `node[1-4],login`."""
+    if "[" in text:
+        from dsdebug.launch.hostfile import expand_node_list
+
+        return check_hosts(expand_node_list(text))
+    return check_hosts(filter(None, (name.strip() for name in text.split(","))))
+
+
+def check_hosts(names: Iterable[str]) -> list[str]:
+    hosts = list(dict.fromkeys(names))
+    if len(hosts) > MAX_HOSTS:
+        raise UserError(f"{len(hosts)} hosts is past the limit of {MAX_HOSTS}. Name those that matter.")
+    for name in hosts:
+        check_host(name)
+    return hosts
+
+
+def check_host(name: str) -> None:
+    if not _HOST_NAME.fullmatch(name):
+        raise UserError(
+            f"{name[:80]!r} is not a host name. One starts with a letter or a digit, "
+            "and holds only those and _ . : @ % + / -"
+        )
+
+
+def parse_via(text: str) -> list[str]:
+    try:
+        words = json.loads(text) if text.lstrip().startswith("[") else shlex.split(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--via is neither a JSON array nor a line of words: {error}.") from None
+    if not all(isinstance(word, str) and "\0" not in word for word in words):
+        raise UserError('--via must hold strings, such as ["ssh", "{host}"].')
+    return list(words)
+
+
+def names_host(via: Sequence[str]) -> bool:
+    return any(HOST in word for word in via)
+
+
+def check_route(hosts: Sequence[str], via: Sequence[str]) -> None:
+    check_hosts(hosts)
+    if len(hosts) > 1 and via and not names_host(via):
+        raise UserError(f'"via" needs {HOST} where the host\'s name goes, as in ["ssh", "{HOST}"].')
+
+
+def via_command(via: Sequence[str], host: str | None) -> list[str]:
+    """Starts a shell there that reads its stdin. One plain word means the same passed on or joined."""
+    if host is not None:
+        check_host(host)
+    program, *words = (word if host is None else word.replace(HOST, host) for word in via)
+    return [program, *(_SSH_OPTIONS if os.path.basename(program) == "ssh" else ()), *words, "sh"]
+
+
+def via_environment(via: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in environ.items() if name not in ("DISPLAY", "WAYLAND_DISPLAY")}
+    if os.path.basename(via[0]) == "srun" and any(word.startswith("--jobid") for word in via):
+        # srun would apply the job's task counts, labels and output files to our step.
+        kept = {
+            name: value
+            for name, value in kept.items()
+            if not name.startswith(("SLURM_", "SRUN_")) or name.startswith(_SLURM_ACCESS)
+        }
+    return {**kept, "SSH_ASKPASS_REQUIRE": "never"}
+
+
+def slurm_route(environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The hosts and `via` of the Slurm allocation that we are in. Both are empty outside one."""
+    from dsdebug.launch.handoff import slurm_via
+    from dsdebug.launch.hostfile import slurm_hosts
+
+    try:
+        hosts = check_hosts(slurm_hosts(environ)) if "SLURM_JOB_ID" in environ else []
+    except UserError:  # The user's job must start all the same.
+        hosts = []
+    return hosts, list(slurm_via(environ["SLURM_JOB_ID"])) if hosts else []
+
+
+def same_name(one: str, other: str) -> bool:
+    """`node1` is `node1.cluster` too."""
+    one, other = sorted((name.rpartition("@")[2].lower() for name in (one, other)), key=len)
+    return one == other or other.startswith(f"{one}.")
