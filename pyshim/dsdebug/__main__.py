@@ -8,7 +8,8 @@ if __name__ == "__main__":
         sys.exit(f"dsdebug: needs Python 3.10 or later; {sys.executable} is {sys.version.split()[0]}.")
     package = os.path.dirname(os.path.abspath(__file__))
     # A random.py in the working folder must not stand in for the standard library's.
-    sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd(), package)]
+    here = os.getcwd() if os.stat(".").st_nlink else ""  # It may have been deleted.
+    sys.path[:] = [entry for entry in sys.path if entry not in ("", here, package)]
     if os.path.isdir(os.path.join(package, "_libs")):
         sys.path.insert(0, os.path.join(package, "_libs"))
     if not __package__:

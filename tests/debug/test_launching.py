@@ -1,11 +1,10 @@
 import json
 import signal
-import sys
 
 import pytest
 
 from support.dap import RefusedError
-from support.jobs import is_alive
+from support.jobs import PYTHON, is_alive
 from support.waiting import eventually
 
 REPORT = """
@@ -118,7 +117,7 @@ def test_a_command_is_debugged_through_its_own_wrapper(editor, write):
     script = write("train.py", "import os\nrank = os.environ['RANK']\nprint(rank)  # @here\n")
     write(
         "run.sh",
-        f"for r in 0 1; do RANK=$r WORLD_SIZE=2 PYTHONPATH=. {sys.executable} train.py & done; wait\nexit 4",
+        f"for r in 0 1; do RANK=$r WORLD_SIZE=2 PYTHONPATH=. {PYTHON} train.py & done; wait; exit 4",
     )
     session = editor.launch(command=["bash", "run.sh"])
     session.break_at(script, "@here")

@@ -119,7 +119,7 @@ def test_a_rank_paused_in_c_can_be_stepped(debug, tmp_path):
 
 
 def test_pause_stops_a_running_loop_with_no_breakpoint_set(debug):
-    session = debug('import sys\nprint("untraced", sys.gettrace())\nn = 0\nwhile n >= 0:\n    n += 1\n')
+    session = debug('import sys\nn = 0\nprint("untraced", sys.gettrace())\nwhile n >= 0:\n    n += 1\n')
     session.expect_output("untraced None", 2)
     session.move("pause")
     assert {stop["reason"] for stop in session.wait_for_stops(2).values()} == {"pause"}

@@ -108,9 +108,9 @@ def test_stop_under_stock_debugpy_leaves_nothing(editor, terminal, script, runti
     eventually(lambda: not any(map(is_alive, pids)) and not os.listdir(runtime_folder))
 
 
-def listen(terminal):
+def listen(terminal, target=MODULE):
     port = free_ports(2)
-    job = terminal.start("--listen", port, "--wait", "--num_gpus", "2", *MODULE)
+    job = terminal.start("--listen", port, "--wait", "--num_gpus", "2", *target)
     eventually(
         lambda: [rank["listen"] for job in terminal.jobs() for rank in job["ranks"]] == [port, port + 1]
     )
@@ -131,7 +131,7 @@ def test_listen_gives_each_rank_a_port_for_a_stock_client(editor, terminal, scri
 
 def test_our_adapter_attaches_to_ranks_that_listen_and_hands_them_back(editor, terminal, write, script):
     write(script, "import time\nrank = 5\nwhile rank:\n    time.sleep(0.01)  # @fit\n")
-    _, port = listen(terminal)
+    _, port = listen(terminal, [script])
     session = editor.attach()
     session.break_at(script, "@fit")
     assert session.start().locations(2) == {0: "@fit", 1: "@fit"}

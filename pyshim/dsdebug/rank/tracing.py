@@ -32,10 +32,6 @@ class Tracing:
         self._could_be_called: bool | None = None
         self._sync_main = MainThreadCall(self._sync)
 
-    @property
-    def is_wanted_on_each_thread(self) -> bool:
-        return self._wanted and not USES_MONITORING
-
     def set_breakpoints(self, sites: set[reach.Site]) -> None:
         self._sites, self._files, self._could_be_called = sites, {site.path for site in sites}, None
         if sites and not USES_MONITORING:

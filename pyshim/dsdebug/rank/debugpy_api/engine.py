@@ -133,6 +133,8 @@ class Engine:
         db.timeout_tracker.call_on_timeout = lambda *_, **__: contextlib.nullcontext()
         if not USES_MONITORING:
             db.enable_tracing = lambda tracer=None, **_: sys.settrace(tracer or db.trace_dispatch)
+            if self._displaced is not None:
+                _keep_from_tracing(self._displaced)
 
     def _hide_this_thread(self) -> None:
         if threading.get_ident() in hidden_idents:
@@ -276,11 +278,13 @@ class Engine:
 
     def close(self) -> None:
         self._db.pydb_disposed = True
+        _keep_from_tracing(self._db)
         self._constants.set_global_debugger(self._displaced)
         if self._displaced is None:
             if USES_MONITORING:
                 monitoring().stop_monitoring(all_threads=True)
         else:
+            vars(self._displaced).pop("enable_tracing", None)
             self._displaced._clear_caches()
             self._displaced.patch_threads()
 
@@ -288,6 +292,11 @@ class Engine:
         """On the main thread."""
         if self._displaced is not None and not USES_MONITORING:
             sys.settrace(self._displaced.trace_dispatch)
+
+
+def _keep_from_tracing(debugger: Any) -> None:
+    """Frames that it once traced still call it, and it would take their thread back."""
+    debugger.enable_tracing = lambda *_, **__: None
 
 
 def _active_threads() -> dict[int, threading.Thread]:
