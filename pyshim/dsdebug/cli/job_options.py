@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from dsdebug.debug.tracepoint_options import add_tracepoint_options
 from dsdebug.diagnose.secrets import redact_argv
 from dsdebug.errors import UserError
-from dsdebug.job import registry
+from dsdebug.job import registry, route
 from dsdebug.job.ticket import DEFAULT_HANG_AFTER, DEFAULT_HOLD_LIMIT, Ticket
 
 _COMMAND_LENGTH = 300
@@ -42,6 +42,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         help="warn, without killing, when the job has been stuck this long (%(default)g)",
     )
     add("--report", metavar="FILE", help="also write the findings as JSON")
+    route.add_host_options(parser)
 
 
 def _port(text: str) -> int:
@@ -62,6 +63,7 @@ def _seconds(text: str) -> float:
 def make_ticket(options: argparse.Namespace, command: Sequence[str], *, planned: bool) -> Ticket:
     if options.tracepoints and (options.wait or options.listen):
         raise UserError("--at is itself the job's debugger, so it cannot go with --wait or --listen.")
+    hosts, via = route.launch_route(options.hosts, options.via, {} if planned else os.environ)
     debugpy = find_spec("debugpy")
     return Ticket(
         job=registry.new_job_id(),
@@ -75,6 +77,8 @@ def make_ticket(options: argparse.Namespace, command: Sequence[str], *, planned:
         hold_limit=options.hold_limit,
         hang_after=options.hang_after,
         lift_timeouts=options.wait or options.hold_on_error or options.listen is not None,
+        hosts=hosts,
+        via=via,
     )
 
 

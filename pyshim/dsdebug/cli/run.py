@@ -8,8 +8,10 @@ from dsdebug.cli.job_options import add_job_options, make_ticket, report_file
 from dsdebug.cli.launching import Launch, launch_and_wait, pid_file
 from dsdebug.debug.tracepoint_options import read_tracepoints
 from dsdebug.errors import UserError
+from dsdebug.job.route import MAX_HOSTS
 from dsdebug.job.spec import Command, JobSpec
 from dsdebug.launch.flags import LaunchRequest, add_launcher_flags, parse_with, request_from
+from dsdebug.launch.hostfile import DEFAULT_HOSTFILE, read_hostfile
 from dsdebug.launch.plan import LaunchPlan, plan_launch
 from dsdebug.rank.debugpy_api import stock
 
@@ -71,11 +73,14 @@ def prepare(options: argparse.Namespace, python: str) -> Launch:
         owned=True,
         announces_wait=options.wait,
         report_file=report,
-        hosts=list(handoff.hosts) if handoff else [],
-        via=list(handoff.via) if handoff else [],
     )
     words = ["dsdebug", *request.launcher_args, request.script, *request.script_args]
-    return Launch(make_ticket(options, words, planned=handoff is None), spec, tracepoints, plan)
+    ticket = make_ticket(options, words, planned=handoff is None)
+    if handoff:
+        ticket = ticket._replace(hosts=handoff.hosts[:MAX_HOSTS], via=options.via or handoff.via)
+    elif request.no_ssh and not ticket.hosts and plan.ranks[0].env["CROSS_SIZE"] != "1":
+        ticket = ticket._replace(hosts=list(read_hostfile(request.hostfile or DEFAULT_HOSTFILE))[:MAX_HOSTS])
+    return Launch(ticket, spec, tracepoints, plan)
 
 
 def _obstacle_to_in_process(

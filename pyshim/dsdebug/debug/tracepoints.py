@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 
 from dsdebug.debug import across, rules
 from dsdebug.debug.group import Group, Observer
+from dsdebug.debug.hosts import Hosts
 from dsdebug.debug.model import Member, Thread
 from dsdebug.debug.settings import Settings
 from dsdebug.debug.tracepoint_options import Tracepoint
-from dsdebug.errors import UserError
-from dsdebug.job import client
 from dsdebug.job.output import write_all
 from dsdebug.job.protocol import Json
 
@@ -151,11 +150,12 @@ def _tracepoint_of(thread: Thread) -> int | None:
 async def printing(job: str, tracepoints: Sequence[Tracepoint]) -> AsyncIterator[None]:
     """Holds the job's lease, and prints at its tracepoints, for as long as the block runs."""
     printer = _Printer(tracepoints)
-    with contextlib.suppress(UserError):  # The command may have ended already.
-        await printer.group.attach(await client.connect(job))
+    hosts = Hosts(printer.group, lambda text: print(f"dsdebug: {text}", file=sys.stderr))
+    following = await hosts.attach_to_launched(job)
     printer.group.publish()
     task = asyncio.ensure_future(printer.run())
     yield
+    following.cancel()
     task.cancel()
     printer.flush(lambda _: True)
     for point in printer.unreached():

@@ -68,7 +68,11 @@ class Ending:
         self._kill_at = min(self._kill_at, now + kill_in)
         self._children.some_ended.set()
 
-    async def wait(self, hear_signals: Callable[[], Awaitable[None]]) -> None:
+    async def wait(
+        self,
+        hear_signals: Callable[[], Awaitable[None]],
+        end_other_hosts: Callable[[Callable[[], bool]], Awaitable[None]],
+    ) -> None:
         """Returns when no process of the job is left."""
         children = self._children
         while children.running and self.cause is None and not any(children.statuses.values()):
@@ -78,6 +82,7 @@ class Ending:
         await self._outwait_debugging()
         if self.cause is None:
             self._schedule(0, GRACE_SECONDS)
+        await end_other_hosts(lambda: time.monotonic() >= self._kill_at)
         await self._end_remaining()
         await end_descendants()
 

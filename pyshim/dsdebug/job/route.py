@@ -110,6 +110,13 @@ def slurm_route(environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
     return hosts, list(slurm_via(environ["SLURM_JOB_ID"])) if hosts else []
 
 
+def launch_route(hosts: list[str], via: list[str], environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """What the user said, filled in from Slurm."""
+    check_route(hosts, via)
+    allocated, by_srun = slurm_route(environ)
+    return hosts or allocated, via or (by_srun if set(hosts) <= set(allocated) else [])
+
+
 def same_name(one: str, other: str) -> bool:
     """`node1` is `node1.cluster` too."""
     one, other = sorted((name.rpartition("@")[2].lower() for name in (one, other)), key=len)

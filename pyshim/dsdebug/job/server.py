@@ -9,6 +9,8 @@ from typing import Any
 from dsdebug import __version__
 from dsdebug.job import linux, registry, relay
 from dsdebug.job.agents import AgentConnection, admit, demote_wrapper
+from dsdebug.job.ending import SHORT_GRACE_SECONDS
+from dsdebug.job.fleet import Fleet
 from dsdebug.job.heartbeat import SILENT, Silence
 from dsdebug.job.lease import Lease, attach_advice
 from dsdebug.job.peer import Peer
@@ -31,6 +33,8 @@ class Server:
         self._listener: asyncio.AbstractServer | None = None
         self.stock_debugger: Json | None = None  # Its token stays out of argv and the environment.
         self.announces_wait = True
+        self.fleet = Fleet(job, lease)
+        self._keeping_ties: asyncio.Task[None] | None = None
 
     async def listen(self) -> None:
         path = registry.socket_path(self._job.folder)
@@ -38,8 +42,11 @@ class Server:
         self._listener = await asyncio.start_unix_server(
             self._accept, path, limit=MAX_MESSAGE_BYTES, backlog=1024
         )
+        self._keeping_ties = asyncio.ensure_future(self.fleet.run(self._announce_wait))
 
     async def close(self) -> None:
+        if self._keeping_ties:
+            self._keeping_ties.cancel()
         if self._listener:
             self._listener.close()
         for peer in self._peers:
@@ -70,6 +77,9 @@ class Server:
             )
         if role == "client":
             return self._greet_client(peer)
+        if role == "runner":
+            self.fleet.learn_route(**about)
+            return {}
         if role == "launcher":
             self._job.launchers = [*self._job.launchers[-9:], about["name"]]
             demote_wrapper(self._job, pid)
@@ -80,10 +90,17 @@ class Server:
         AgentConnection(self._job, self._lease, peer, process, self._reporter.timed_out)
         process.awaits_debugger = not self._lease.start_released and process.role == "rank"
         self._job.changed(process)
-        if process.awaits_debugger and self.announces_wait and self._job.ticket.listen is None:
-            self.announces_wait = False
-            self._job.say(f"dsdebug: the ranks wait for a debugger.\n{attach_advice(self._job)}")
+        self._announce_wait()
         return {**self._lease.welcome(), "rank": process.rank, "stock": self.stock_debugger}
+
+    def _announce_wait(self) -> None:
+        job = self._job
+        if not self.announces_wait or not self.fleet.is_home or job.ticket.listen is not None:
+            return
+        is_far = self.fleet.is_waiting_elsewhere and not self._lease.start_released
+        if is_far or any(rank.awaits_debugger for rank in job.ranks):
+            self.announces_wait = False
+            job.say(f"dsdebug: the ranks wait for a debugger.\n{attach_advice(job)}")
 
     def _greet_client(self, peer: Peer) -> Json:
         peer.handlers = {
@@ -94,10 +111,19 @@ class Server:
             "detach": partial(self._lease.release, peer),
             "configure": partial(self._lease.configure, peer),
             "forward": partial(self._lease.forward, peer),
-            "stop_job": self._stop_job,
+            "stop_job": self._stop,
+            "tie": partial(self.fleet.accept_tie, peer),
+            "end_ranks": self.fleet.end_ranks,
+            "coverage": self.fleet.learn_coverage,
             **self._reporter.client_calls,
         }
         return self._describe()
+
+    async def _stop(self) -> None:
+        if self._job.ticket.owned and not self.fleet.is_home:
+            await self.fleet.end_ranks(SHORT_GRACE_SECONDS)
+        else:
+            self._stop_job()
 
     def _beat(self, peer: Peer, seconds: float) -> None:
         """A client at the end of a tunnel beats. Once it has begun, its silence counts as its end."""
@@ -124,7 +150,10 @@ class Server:
         return {
             **own_part(job),
             "debugger": self._lease.holder_name,
-            "waiting": any(process.hold or process.awaits_debugger for process in job.live),
+            "waiting": self.fleet.is_waiting_elsewhere
+            or any(process.hold or process.awaits_debugger for process in job.live),
+            "starts_waiting": job.ticket.wait,
+            "has_met": all(rank.facts.get("met") for rank in job.ranks),
         }
 
     async def _pulses(self) -> list[Json]:

@@ -1,6 +1,6 @@
 """What the launcher asks its supervisor to run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from dsdebug.job.protocol import Json
 
@@ -21,8 +21,6 @@ class JobSpec:
     announces_wait: bool = True
     report_file: str | None = None
     stock_debugger: Json | None = None
-    hosts: list[str] = field(default_factory=list)
-    via: list[str] = field(default_factory=list)
 
 
 def read_spec(spec: Json) -> JobSpec:

@@ -22,6 +22,7 @@ from dsdebug.job.server import Server
 from dsdebug.job.spec import JobSpec, read_spec
 from dsdebug.job.state import Job, Process
 from dsdebug.job.ticket import Ticket
+from dsdebug.job.tunnel import is_tunnel
 
 # How long one that only watches outlives its last rank: launchers restart ranks, and clients ask why.
 _LINGER_SECONDS = 5.0
@@ -31,6 +32,7 @@ _SETTLE_SECONDS = 1.0
 class Supervisor:
     def __init__(self, ticket: Ticket) -> None:
         self.job = Job(ticket, registry.job_folder(ticket.job, ticket.runtime))
+        self.job.hosts, self.job.via = list(ticket.hosts), list(ticket.via)
         self.lease = Lease(self.job)
         self.reporter = Reporter(self.job, self.lease)
         self.server = Server(self.job, self.lease, self.reporter, self._stop_job)
@@ -55,13 +57,13 @@ class Supervisor:
         if registry.claim(self.job.folder) is None:
             return
         async with self._serving():
-            while await until(lambda: self.job.live, _LINGER_SECONDS):
+            while await until(lambda: self.job.live, _LINGER_SECONDS) or self.server.fleet.is_needed:
                 await self._all_ended()
             self.lease.tell_holder("ended", status=None)
 
     async def run(self, spec: JobSpec, launcher: Peer, process_group: int) -> None:
         job = self.job
-        job.hosts, job.via, job.has_terminal = spec.hosts, spec.via, True
+        job.has_terminal = self.server.fleet.is_home = True
         self.server.stock_debugger, self.server.announces_wait = spec.stock_debugger, spec.announces_wait
         self.reporter.report_file = spec.report_file
         registry.claim(job.folder)
@@ -88,7 +90,7 @@ class Supervisor:
 
     async def _run_to_end(self, children: Children, launcher: Peer) -> int:
         if self._ending:
-            await self._ending.wait(partial(_hear_signals, launcher))
+            await self._ending.wait(partial(_hear_signals, launcher), self.server.fleet.end_everywhere)
             remove_shared_memory(filter(None, map(_meeting_point, self.job.processes.values())))
             await self._ending.drain_output()
             return await self.reporter.conclude(children.statuses, self._ending.cause)
@@ -104,7 +106,7 @@ class Supervisor:
         return await self.reporter.conclude(children.statuses, cause)
 
     def _has_background_work(self) -> bool:
-        return bool(linux.descendants(os.getpid()) or self.job.live)
+        return bool(self.job.live) or not all(map(is_tunnel, linux.descendants(os.getpid())))
 
     async def _serve_background_work(self) -> None:
         """What the command left running stays in the job, as after `nohup deepspeed ... &`."""

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dsdebug.install import HOOK_FOLDER, PACKAGE_FOLDER
@@ -31,6 +31,9 @@ class Ticket(NamedTuple):
     hang_after: float = DEFAULT_HANG_AFTER
     lift_timeouts: bool = False
     no_debug: bool = False
+    owned: bool = False  # When its launcher ends, all of it ends.
+    hosts: Sequence[str] = ()  # All of them, where the launch names them.
+    via: Sequence[str] = ()
 
     def encoded(self) -> str:
         """Hex digits survive every shell and remote launcher unquoted."""

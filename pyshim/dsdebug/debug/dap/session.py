@@ -1,7 +1,6 @@
 """One debug session, from `initialize` to `disconnect`. Launch is "start a job that waits, then attach"."""
 
 import asyncio
-import contextlib
 import inspect
 import os
 import traceback
@@ -9,6 +8,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from dsdebug.debug.dap import config
+from dsdebug.debug.dap.attaching import attach_to_job, read_route, route_flags
 from dsdebug.debug.dap.breakpoints import FILTERS
 from dsdebug.debug.dap.channel import Channel
 from dsdebug.debug.dap.console import Console
@@ -18,9 +18,9 @@ from dsdebug.debug.dap.launched import LaunchedJob
 from dsdebug.debug.dap.news import News
 from dsdebug.debug.dap.ranks_view import describe_ranks
 from dsdebug.debug.dap.references import References
+from dsdebug.debug.hosts import Hosts
 from dsdebug.debug.waits import show_waiting_ranks
 from dsdebug.errors import UserError
-from dsdebug.job import client
 from dsdebug.job.peer import Handlers
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.rankset import name_ranks
@@ -119,6 +119,7 @@ class Session:
     async def _launch(self, arguments: Json) -> None:
         self._begin(arguments)
         request, console = config.launch_request(arguments), config.read_console(arguments)
+        request["options"][:0] = route_flags(*read_route(arguments))
         env_file = config.env_file(arguments, arguments.get("workspaceFolder") or "")
         if env_file and not os.path.exists(env_file):
             self._channel.say(f'the "envFile" {env_file} does not exist, so the job starts without it.')
@@ -129,8 +130,7 @@ class Session:
         self._news.console_shows_job_output = not launched.uses_terminal
         self._group.settings.options["isOutputRedirected"] = not launched.uses_terminal
         job = await launched.start()
-        with contextlib.suppress(UserError):  # A command that starts no rank may have ended already.
-            await self._group.attach(await client.connect(job))
+        self._background.add(await Hosts(self._group, self._warn).attach_to_launched(job))
         self._channel.event("initialized")
         if request["no_debug"]:
             self._group.publish()
@@ -138,9 +138,12 @@ class Session:
 
     async def _attach(self, arguments: Json) -> None:
         self._begin(arguments)
-        host = await client.connect_one(config.typed(arguments, "job", str))
-        await self._group.attach(host, take_over=config.typed(arguments, "takeOver", bool, False))
+        hosts = await attach_to_job(self._group, arguments, self._warn)
+        self._in_background(hosts.follow())
         self._channel.event("initialized")
+
+    def _warn(self, text: str) -> None:
+        self._channel.say(text, "important")
 
     async def _configuration_done(self, _: Json) -> None:
         version = self._group.publish()

@@ -1,0 +1,32 @@
+"""The keys of a launch.json entry that say where a job is."""
+
+import json
+from collections.abc import Callable
+
+from dsdebug.debug.dap import config
+from dsdebug.debug.group import Group
+from dsdebug.debug.hosts import Hosts
+from dsdebug.job import remote, route
+from dsdebug.job.protocol import Json
+
+
+def read_route(arguments: Json) -> tuple[list[str], list[str]]:
+    named = arguments.get("hosts")
+    hosts = route.parse_hosts(named) if isinstance(named, str) else config.words(arguments, "hosts")
+    via = config.words(arguments, "via")
+    route.check_route(hosts, via)
+    return hosts, via
+
+
+def route_flags(hosts: list[str], via: list[str]) -> list[str]:
+    """For the launcher, since the job's supervisor reaches the other hosts too."""
+    return [f"--hosts={','.join(hosts)}"] * bool(hosts) + [f"--via={json.dumps(via)}"] * bool(via)
+
+
+async def attach_to_job(group: Group, arguments: Json, say: Callable[[str], None]) -> Hosts:
+    named, via = read_route(arguments)
+    hosts = Hosts(group, say, named, via, take_over=config.typed(arguments, "takeOver", bool, False))
+    await hosts.attach(*await remote.reach(config.typed(arguments, "job", str), named, via))
+    if advice := hosts.advice():
+        say(advice)
+    return hosts

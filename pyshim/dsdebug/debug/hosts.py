@@ -1,0 +1,123 @@
+"""Keeps a group attached to every host of its job, whenever the job's ranks start there."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+from dsdebug.debug.group import Group
+from dsdebug.errors import UserError
+from dsdebug.job import client
+from dsdebug.job.client import Host
+from dsdebug.job.following import Follower
+from dsdebug.job.parts import missing_ranks
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.job.remote import Target, named_targets, targets_of
+from dsdebug.rankset import name_ranks
+
+_REVIEW_SECONDS = 0.25
+
+
+class Hosts:
+    def __init__(
+        self,
+        group: Group,
+        say: Callable[[str], None],
+        hosts: Sequence[str] = (),
+        via: Sequence[str] = (),
+        *,
+        take_over: bool = False,
+    ) -> None:
+        self._group = group
+        self._say = say
+        self._named = hosts
+        self._via = via
+        self._take_over = take_over
+        self._known: list[Host] = []  # With those that were lost: their ranks have been let go for good.
+        self._follower = Follower(self._parts, self._serve, self._say_problem)
+        self._told_all: dict[Host, bool] = {}
+
+    async def attach(self, reached: Sequence[Host], problems: Sequence[str] = ()) -> None:
+        """To all or none, since two debuggers that each hold some hosts would block each other."""
+        outcomes = await asyncio.gather(*map(self._attach, reached), return_exceptions=True)
+        if failure := next((outcome for outcome in outcomes if outcome), None):
+            await self._group.detach()
+            raise failure
+        self._follower.said.update(problems)
+        for problem in problems:
+            self._say_problem(problem)
+
+    async def attach_to_launched(self, job: str) -> asyncio.Task[None]:
+        """To a job that has just been launched on this host. Returns the task that follows it."""
+        with contextlib.suppress(UserError):  # A command that starts no rank may have ended already.
+            await self.attach([await client.connect(job)])
+        return asyncio.ensure_future(self.follow())
+
+    async def follow(self) -> None:
+        """Runs until it is cancelled, or the group has no host left."""
+        try:
+            while self._group.hosts:
+                self._follower.follow(self._targets())
+                self._tell_coverage()
+                await asyncio.sleep(_REVIEW_SECONDS)
+                await asyncio.gather(*map(self._refresh, self._group.hosts))
+        finally:
+            self._follower.stop()
+
+    def advice(self) -> str | None:
+        """For a job that has ranks elsewhere, and names no host."""
+        parts = self._parts()
+        if (
+            (missing := missing_ranks(parts))
+            and all(part["has_met"] for part in parts)
+            and not self._targets()
+        ):
+            return (
+                f"this session lacks {name_ranks(missing)}. For ranks on other hosts, "
+                'name those in "hosts", with "via" unless ssh reaches them.'
+            )
+        return None
+
+    def _parts(self) -> list[Json]:
+        return [host.about for host in self._known]
+
+    def _targets(self) -> list[Target]:
+        runtime = self._known[0].about["runtime"] if self._known else None
+        targets = named_targets(self._named, self._via, runtime) if self._named else []
+        for host in self._known:
+            learnt = targets_of(host.about, self._via, is_far=host.is_far)
+            targets += [target for target in learnt if target.host not in self._named]
+        return targets
+
+    async def _attach(self, host: Host) -> None:
+        self._known.append(host)
+        await self._group.attach(host, take_over=self._take_over)
+        on_ended = host.peer.handlers["ended"]
+
+        def ended(status: int | None) -> None:
+            self._known.remove(host)  # A later launch may bring the job back there.
+            on_ended(status)
+
+        host.peer.handlers = {**host.peer.handlers, "ended": ended}
+
+    async def _serve(self, host: Host) -> None:
+        try:
+            await self._attach(host)
+        except UserError as error:
+            self._say_problem(f"on {host.name}, {error}")
+        await asyncio.shield(host.peer.closed)
+
+    async def _refresh(self, host: Host) -> None:
+        with contextlib.suppress(CallError, asyncio.TimeoutError):
+            host.about = await asyncio.wait_for(host.peer.call("describe"), 4 * _REVIEW_SECONDS)
+
+    def _tell_coverage(self) -> None:
+        """A supervisor must itself ask the others for patience, if this debugger has not reached them."""
+        has_all = not missing_ranks([host.about for host in self._group.hosts])
+        for host in self._group.hosts:
+            if self._told_all.get(host) != has_all:
+                self._told_all[host] = has_all
+                host.peer.notify("coverage", has_all=has_all)
+
+    def _say_problem(self, text: str) -> None:
+        waits = any(part["starts_waiting"] for part in self._parts()) and text.startswith("cannot")
+        self._say(f"{text} Its ranks wait for a debugger until it can be reached." if waits else text)

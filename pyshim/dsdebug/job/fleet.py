@@ -1,0 +1,245 @@
+"""What the supervisors of one job owe each other: news of a pause, and the end of a job that is ours.
+
+A launch that reaches out to its hosts keeps a tie to each for as long as it runs. Any other supervisor
+ties up with the rest only while it keeps them waiting.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from dsdebug.job import linux
+from dsdebug.job.children import until
+from dsdebug.job.client import Host
+from dsdebug.job.ending import SHORT_GRACE_SECONDS, remove_shared_memory
+from dsdebug.job.following import Follower
+from dsdebug.job.heartbeat import SILENT
+from dsdebug.job.lease import Lease, attach_advice
+from dsdebug.job.peer import Peer
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.job.remote import own_part, targets_of
+from dsdebug.job.state import Job, Process
+
+_TICK_SECONDS = 0.25
+# How long a launcher has to tie up again, after a relay was killed, before it counts as dead.
+_RETIE_SECONDS = 10.0
+_UNATTENDED_SECONDS = 5.0
+
+
+@dataclass
+class _Tie:
+    is_ours: bool  # We made it.
+    is_lifeline: bool = False  # The job's launcher is at the other end.
+    paused: bool = False
+    waiting: bool = False
+    told: tuple[bool, bool] = (False, False)
+
+
+class Fleet:
+    def __init__(self, job: Job, lease: Lease) -> None:
+        self._job = job
+        self._lease = lease
+        self._ties: dict[Peer, _Tie] = {}
+        self._follower = Follower(self._known, self._serve, lambda text: job.say(f"dsdebug: {text}"))
+        self.is_home = False  # The job was launched here.
+        self._leads = False
+        self._is_ending = False
+        self._untied_at = math.inf
+        self._waiting_since = math.inf
+        self._paused_since = math.inf
+        self._has_spoken = False
+        self._terminated: set[int] = set()
+        self._cleared: set[int] = set()
+        self._debugger_has_all = True
+
+    @property
+    def is_waiting_elsewhere(self) -> bool:
+        return any(tie.waiting for tie in self._ties.values() if tie.is_ours)
+
+    @property
+    def is_needed(self) -> bool:
+        """The launcher will want to know how the ranks here ended."""
+        awaits_retie = time.monotonic() - _RETIE_SECONDS < self._untied_at < math.inf
+        return self._has_lifeline or awaits_retie
+
+    @property
+    def _has_lifeline(self) -> bool:
+        return any(tie.is_lifeline for tie in self._ties.values())
+
+    async def run(self, on_tick: Callable[[], None]) -> None:
+        job, ticket = self._job, self._job.ticket
+        runs_steps = job.via[:1] == ["srun"] and "SLURM_STEP_ID" not in os.environ
+        if self.is_home and not ticket.planned:
+            self._leads |= ticket.owned or (runs_steps and ticket.lift_timeouts)
+        try:
+            while job.hosts or not ticket.planned:
+                self._review_ties()
+                self._share_pauses()
+                on_tick()
+                if not self.is_home:
+                    await self._look_after_ranks()
+                await asyncio.sleep(_TICK_SECONDS)
+        finally:
+            self._follower.stop()
+
+    def learn_route(self, hosts: list[str], via: list[str], holds_ssh: bool) -> None:
+        """From DeepSpeed's runner. Where it holds a connection to each host, a second one costs little."""
+        self._job.hosts, self._job.via = hosts, via
+        self._leads |= holds_ssh
+        self._follower.stop()
+
+    def learn_coverage(self, has_all: bool) -> None:
+        self._debugger_has_all = has_all
+
+    def accept_tie(self, peer: Peer, launched: str | None) -> None:
+        self._add(peer, _Tie(is_ours=False, is_lifeline=launched == self._job.ticket.job))
+
+    async def end_everywhere(self, is_time_up: Callable[[], bool]) -> None:
+        """Ends the ranks that a launcher started by logging in, which are no descendants of ours."""
+        self._is_ending = True
+        job = self._job
+        if not job.hosts:
+            return
+        ours = [host.peer for host in job.links if host.about["id"] == job.ticket.job]
+        family = set(linux.descendants(os.getpid()))
+        strays = [rank for rank in job.ranks if not rank.ended and rank.pid not in family]
+        far = asyncio.gather(*(peer.call("end_ranks") for peer in ours), return_exceptions=True)
+        self._signal(strays, signal.SIGTERM)
+
+        def all_ended() -> bool:
+            return far.done() and all(rank.ended for rank in strays)
+
+        await until(lambda: all_ended() or is_time_up(), math.inf)
+        if not all_ended():
+            self._signal(strays, signal.SIGKILL)
+            for peer in ours:
+                peer.notify("end_ranks", seconds=0)
+            await until(all_ended, SHORT_GRACE_SECONDS)
+        far.cancel()
+        self._follower.stop()
+
+    async def end_ranks(self, seconds: float = 3600) -> None:
+        """Ends this host's ranks, by force after `seconds`."""
+        job = self._job
+        self._is_ending = True
+        self._signal(job.ranks, signal.SIGTERM)
+        if not await until(lambda: all(rank.ended for rank in job.ranks), seconds):
+            self._signal(job.live, signal.SIGKILL)
+            await until(lambda: not job.live, SHORT_GRACE_SECONDS)
+        self._remove_shared_memory()
+
+    def _known(self) -> list[Json]:
+        return [own_part(self._job), *(host.about for host in self._job.links)]
+
+    def _review_ties(self) -> None:
+        job, now = self._job, time.monotonic()
+        paused = [p.rank for p in job.live if p.hold or (p.stops and not self._debugger_has_all)]
+        is_covered = self._has_lifeline or any(tie.paused for tie in self._ties.values() if not tie.is_ours)
+        self._paused_since = min(self._paused_since, now) if paused else math.inf
+        # When all ranks raise at once, the lowest speaks first, and that spares the others the trouble.
+        is_due = bool(paused) and now - self._paused_since >= min(min(paused) * 0.1, 10)
+        if self._is_ending:
+            return
+        if job.hosts and (self._leads or (is_due and (job.links or not is_covered))):
+            self._follower.follow(targets_of(own_part(job)))
+        else:
+            self._follower.stop()
+
+    async def _serve(self, host: Host) -> None:
+        peer, job = host.peer, self._job
+        self._add(peer, _Tie(is_ours=True))
+        peer.notify("tie", launched=job.ticket.job if self._leads else None)
+        job.links.append(host)
+        try:
+            with contextlib.suppress(CallError):
+                while True:
+                    await asyncio.wait([peer.closed], timeout=1)
+                    host.about = await peer.call("describe")
+        finally:
+            job.links.remove(host)
+
+    def _add(self, peer: Peer, tie: _Tie) -> None:
+        self._ties[peer] = tie
+        self._untied_at = math.inf if tie.is_lifeline else self._untied_at
+        peer.handlers = {**peer.handlers, "pause": partial(self._on_pause, tie)}
+        peer.closed.add_done_callback(lambda _: self._remove(peer))
+
+    def _remove(self, peer: Peer) -> None:
+        # Silence says nothing of the launcher, and a network's bad minute must not end a job.
+        if self._ties.pop(peer).is_lifeline and peer.problem != SILENT and not self._has_lifeline:
+            self._untied_at = time.monotonic()
+
+    def _on_pause(self, tie: _Tie, paused: bool, waiting: bool) -> None:
+        tie.paused, tie.waiting = paused, waiting
+        self._share_pauses()
+
+    def _share_pauses(self) -> None:
+        """Only the maker of ties passes on what others say, so no pause can keep itself alive in a circle."""
+        job = self._job
+        waiting = any(process.hold or process.awaits_debugger for process in job.live)
+        pausers = {peer for peer, tie in self._ties.items() if tie.paused}
+        passed_on = {peer for peer in pausers if self._ties[peer].is_ours}
+        is_paused = job.is_paused
+        for peer, tie in self._ties.items():
+            news = is_paused or (tie.is_ours and bool(passed_on - {peer})), waiting
+            if news != tie.told:
+                tie.told = news
+                peer.notify("pause", paused=news[0], waiting=news[1])
+        self._lease.paused_elsewhere = bool(pausers)
+        self._lease.review_patience()
+
+    async def _look_after_ranks(self) -> None:
+        """On a host where the job was not launched."""
+        job, now = self._job, time.monotonic()
+        is_unattended = not self._has_lifeline and any(rank.awaits_debugger for rank in job.ranks)
+        self._waiting_since = min(self._waiting_since, now) if is_unattended else math.inf
+        if now - self._waiting_since > _UNATTENDED_SECONDS and not self._has_spoken:
+            self._has_spoken = job.ticket.listen is None
+            if self._has_spoken:
+                job.say(
+                    f"dsdebug: the ranks on {job.host} wait for a debugger, and none has reached them.\n"
+                    f'{attach_advice(job)}\n  From another host, give "hosts" and "via" too.'
+                )
+        if not job.ticket.owned or self._has_lifeline:
+            return
+        if not job.live:
+            self._remove_shared_memory()
+        elif self._is_ending or now - self._untied_at > _RETIE_SECONDS or all(map(_is_cut_off, job.live)):
+            await self.end_ranks(SHORT_GRACE_SECONDS)
+
+    def _remove_shared_memory(self) -> None:
+        """Once, since the next job may use the same port."""
+        met = [rank for rank in self._job.ranks if rank.facts.get("met") and rank.pid not in self._cleared]
+        self._cleared.update(rank.pid for rank in met)
+        remove_shared_memory(filter(None, (rank.facts.get("rendezvous") for rank in met)))
+
+    def _signal(self, processes: list[Process], number: int) -> None:
+        """A second SIGTERM would interrupt a handler for the first."""
+        for process in processes:
+            if not process.ended and (number == signal.SIGKILL or process.pid not in self._terminated):
+                process.signalled = True
+                self._terminated.add(process.pid)
+                linux.send_signal([process.pid], number)
+
+
+def _is_cut_off(process: Process) -> bool:
+    """Nobody reads its output, or its launcher's: the login that started it has ended."""
+    return any(map(_writes_to_nobody, [process.pid, *list(linux.ancestors(process.pid))[:1]]))
+
+
+def _writes_to_nobody(pid: int) -> bool:
+    path = f"/proc/{pid}/fd/1"
+    with contextlib.suppress(OSError):
+        if os.readlink(path).startswith("pipe:"):
+            with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
+                poll = select.poll()
+                poll.register(pipe, select.POLLERR)
+                return bool(poll.poll(0))
+    return False

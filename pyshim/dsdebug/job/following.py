@@ -1,0 +1,92 @@
+"""Waits at each of a job's hosts for its supervisor, which appears only with the first rank there."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable
+
+from dsdebug.errors import UserError
+from dsdebug.job.client import Host
+from dsdebug.job.parts import belongs, is_whole
+from dsdebug.job.protocol import Json
+from dsdebug.job.remote import Target
+from dsdebug.job.route import same_name
+from dsdebug.job.tunnel import Tunnel
+
+_FIRST_LOOK_SECONDS = 0.1
+_LAST_LOOK_SECONDS = 1.0
+# Few, since a host may lock out whoever keeps failing to log in.
+_RETRY_SECONDS = (2, 10, 30, 120)
+
+
+class Follower:
+    def __init__(
+        self,
+        known: Callable[[], list[Json]],
+        serve: Callable[[Host], Awaitable[None]],
+        say: Callable[[str], None],
+    ) -> None:
+        """`known` gives the job's parts so far. `serve` adds a host to them, and returns when it is done."""
+        self._known = known
+        self._serve = serve
+        self._say = say
+        self._tasks: dict[Target, asyncio.Task[None]] = {}
+        self._instances: dict[Target, set[str]] = {}  # A host may go by several names.
+        self.said: set[str] = set()
+
+    def follow(self, targets: Iterable[Target]) -> None:
+        for target in targets:
+            if target not in self._tasks:
+                self._tasks[target] = asyncio.ensure_future(self._follow(target))
+
+    def stop(self) -> None:
+        while self._tasks:
+            self._tasks.popitem()[1].cancel()
+
+    def _is_wanted(self, target: Target) -> bool:
+        parts = self._known()
+        lives = any(rank["state"] not in ("exited", "failed") for part in parts for rank in part["ranks"])
+        is_known = any(
+            part["instance"] in self._instances.get(target, ()) or same_name(target.host or "", part["host"])
+            for part in parts
+        )
+        return bool(parts) and not is_known and not (lives and is_whole(parts))
+
+    async def _follow(self, target: Target) -> None:
+        retries = iter(_RETRY_SECONDS)
+        while True:
+            try:
+                if self._is_wanted(target) and (host := await self._arrival(target)):
+                    retries = iter(_RETRY_SECONDS)
+                    with contextlib.closing(host.peer):
+                        await self._serve(host)
+                await asyncio.sleep(_LAST_LOOK_SECONDS / 2)
+            except UserError as error:
+                self._say_once(str(error))
+                if (seconds := next(retries, None)) is None:
+                    return
+                await asyncio.sleep(seconds)
+
+    async def _arrival(self, target: Target) -> Host | None:
+        tunnel = await target.dig(self._known()[0]["id"])
+        host, pause = None, _FIRST_LOOK_SECONDS
+        try:
+            while self._is_wanted(target) and not (host := await self._look(target, tunnel)):
+                await asyncio.sleep(pause := min(pause * 1.05, _LAST_LOOK_SECONDS))
+        finally:
+            if host is None:
+                tunnel.close()
+        return host
+
+    async def _look(self, target: Target, tunnel: Tunnel) -> Host | None:
+        there = await tunnel.parts()
+        for note in tunnel.notes:
+            self._say_once(note)
+        known = self._known()
+        ours = [part for part in there if belongs(part, known)]
+        self._instances[target] = {part["instance"] for part in ours}
+        return await tunnel.open(ours[0]["id"]) if ours and self._is_wanted(target) else None
+
+    def _say_once(self, text: str) -> None:
+        if text not in self.said:
+            self.said.add(text)
+            self._say(text)

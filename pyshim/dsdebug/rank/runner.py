@@ -1,0 +1,95 @@
+"""In DeepSpeed's runner, as it launches on several hosts: what it must pass on, tell us, and leave undone."""
+
+import atexit
+import contextlib
+import os
+import shlex
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from dsdebug.errors import UserError
+from dsdebug.install import HOOK_FOLDER
+from dsdebug.job import registry
+from dsdebug.job.protocol import VERSION, encode
+from dsdebug.job.ticket import TICKET_VARIABLE, Ticket
+from dsdebug.rank.imports import after_import
+
+_BACKENDS = "deepspeed.launcher.multinode_runner"
+
+
+def watch_runner(ticket: Ticket) -> None:
+    after_import(_BACKENDS, "following a launch to its hosts", partial(_watch_backends, ticket))
+
+
+def _watch_backends(ticket: Ticket, module: Any) -> None:
+    for backend in module.MultiNodeRunner.__subclasses__():
+        backend.get_cmd = _watched(backend.get_cmd, ticket, is_pdsh=backend is module.PDSHRunner)
+
+
+def _watched(get_cmd: Callable[..., Any], ticket: Ticket, *, is_pdsh: bool) -> Callable[..., Any]:
+    @wraps(get_cmd)
+    def watched(backend: Any, environment: Any, resources: Any) -> Any:
+        if is_pdsh and ticket.owned:
+            _never_kill_by_name()
+        with contextlib.suppress(AttributeError, OSError, UserError):
+            _keep_hook(backend.exports, through_shell=is_pdsh)
+            routed = _with_route(ticket, backend, list(resources))
+            backend.exports[TICKET_VARIABLE] = routed.encoded()
+            _tell_supervisor(routed, is_pdsh)
+        return get_cmd(backend, environment, resources)
+
+    return watched
+
+
+def _keep_hook(exports: dict[str, str], *, through_shell: bool) -> None:
+    """A PYTHONPATH line in .deepspeed_env has replaced ours. For pdsh, a value is shell text."""
+    path = exports.get("PYTHONPATH", "")
+    if HOOK_FOLDER not in path:
+        hook = shlex.quote(HOOK_FOLDER) if through_shell else HOOK_FOLDER
+        exports["PYTHONPATH"] = f"{hook}:{path}" if path else hook
+
+
+def _with_route(ticket: Ticket, backend: Any, hosts: list[str]) -> Ticket:
+    from dsdebug.job.route import MAX_HOSTS, slurm_route
+
+    slurm_via = slurm_route(os.environ)[1]
+    if ticket.via and list(ticket.via) != slurm_via:
+        via = list(ticket.via)  # The user's own.
+    elif slurm_via and type(backend).__name__ != "PDSHRunner":
+        via = slurm_via
+    else:
+        port = getattr(backend.args, "ssh_port", None)
+        via = ["ssh", *(["-p", str(port)] if port else []), "{host}"]
+    return ticket._replace(hosts=hosts[:MAX_HOSTS], via=via)
+
+
+def _tell_supervisor(ticket: Ticket, holds_ssh: bool) -> None:
+    hello = {"version": VERSION, "role": "runner", "hosts": ticket.hosts, "via": ticket.via}
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(5)
+        connection.connect(registry.socket_path(registry.job_folder(ticket.job, ticket.runtime)))
+        connection.sendall(encode({"op": "hello", "args": {**hello, "holds_ssh": holds_ssh}}))
+
+
+def _never_kill_by_name() -> None:
+    """On SIGINT or SIGTERM the runner runs pkill on every host, which can hit the user's other jobs. The
+    supervisors end a job that is ours, so the runner only waits for pdsh, and then dies of the signal."""
+    ending = (signal.SIGINT, signal.SIGTERM)
+    set_handler = signal.signal
+
+    def die_of(number: int) -> None:
+        set_handler(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    def postpone(number: int, _: object) -> None:
+        atexit.register(die_of, number)
+
+    def set_other_handlers(number: int, handler: Any) -> Any:
+        return postpone if number in ending else set_handler(number, handler)
+
+    for number in ending:
+        set_handler(number, postpone)
+    signal.signal = set_other_handlers  # type: ignore[assignment]
