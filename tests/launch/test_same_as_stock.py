@@ -16,13 +16,18 @@ pytestmark = pytest.mark.deepspeed
 
 BIN = Path(sys.executable).parent
 WITNESS = """\
-import json, os, sys
+import json, os, signal, sitecustomize, sys, threading, token
 
 main = sys.modules["__main__"]
 seen = {
     "argv": sys.argv,
     "interpreter_argv": sys.orig_argv,
-    "path0": sys.path[0],
+    "path": sys.path,
+    "threads": [thread.name for thread in threading.enumerate()],
+    "sitecustomize": sitecustomize.__file__,
+    "token": token.__file__,
+    "signals": [str(signal.getsignal(number)) for number in (1, 2, 3, 10, 13, 15, 22)],
+    "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
     "cwd": os.getcwd(),
     "main": [__name__, main.__file__, main.__package__, main.__spec__ and main.__spec__.name],
     "cores": sorted(os.sched_getaffinity(0)),
@@ -39,8 +44,7 @@ def run_stock(words, environ):
 
 
 def run_ours(words, environ):
-    for rank in plan_launch(parse_launcher_args(words), environ, sys.executable).ranks:
-        subprocess.run(rank.argv, env=rank.env, check=True)
+    subprocess.run([sys.executable, BIN / "dsdebug", *words], env=environ, check=True)
 
 
 def seen_by_ranks(run, words, environ):
@@ -95,7 +99,11 @@ def test_ranks_cannot_tell_the_launchers_apart(tmp_path, monkeypatch, words, var
     Path("pkg").mkdir()
     Path("pkg/train.py").write_text(f"#!{sys.executable}\n{WITNESS}")
     Path("pkg/train.py").chmod(0o755)
-    environ = {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(tmp_path), "LANG": "C.UTF-8", **variables}
+    Path("pkg/token.py").touch()
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").touch()
+    environ = {name: os.environ[name] for name in ("PATH", "DSDEBUG_RUNTIME_DIR", "DSDEBUG_TEST_MARK")}
+    environ.update(HOME=str(tmp_path), LANG="C.UTF-8", PYTHONPATH="site", **variables)
 
     stock = seen_by_ranks(run_stock, [PORT, *words], environ)
     assert sorted(stock) == ranks

@@ -12,6 +12,7 @@ from dsdebug.errors import UserError
 from dsdebug.job import registry
 from dsdebug.job.spec import Command, JobSpec
 from dsdebug.launch.command import CannotRunError, as_a_shell_runs
+from dsdebug.launch.flags import refuse
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -28,7 +29,9 @@ def make_parser() -> argparse.ArgumentParser:
 def parse(argv: list[str]) -> argparse.Namespace:
     """argparse would take the command's own words for abbreviations of ours, so it sees none after `--`."""
     split = argv.index("--") if "--" in argv else len(argv)
-    options = make_parser().parse_args(argv[:split])
+    parser = make_parser()
+    parser.error = refuse  # type: ignore[method-assign]
+    options = parser.parse_args(argv[:split])
     options.command += argv[split:] if options.command else argv[split + 1 :]
     if not options.command:
         raise UserError("no command to run. Write it after `--`: dsdebug exec -- bash train.sh")

@@ -12,6 +12,7 @@ from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.state import Job, Process
 
 HELD_BY = "this job is being debugged by "
+_NEEDED_SETTINGS = {"version", "interactive", "ranks", "filters", "breakpoints", "functions"}
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Lease:
         return self._holder.name if self._holder else None
 
     def take(self, peer: Peer, name: str, take_over: bool) -> None:
+        if not name or not isinstance(name, str):
+            raise CallError("a debugger must give its name")
         if holder := self._holder:
             if not take_over:
                 raise CallError(f'{HELD_BY}{holder.name}. Attach with "takeOver": true to take it over.')
@@ -57,6 +60,8 @@ class Lease:
 
     def configure(self, peer: Peer, settings: Json) -> None:
         holder = self._held_by(peer)
+        if not isinstance(settings, dict) or not settings.keys() >= _NEEDED_SETTINGS:
+            raise CallError(f"a debugger's settings must have {', '.join(sorted(_NEEDED_SETTINGS))}")
         holder.settings = settings
         self.start_released = True
         self.review_patience()

@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import itertools
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from dsdebug.errors import UserError
+from dsdebug.job import linux
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, CallError, ConnectionLostError, Json, decode, encode
 
 Handlers = Mapping[str, Callable[..., Any]]
@@ -33,7 +35,11 @@ class Peer:
     @classmethod
     async def connect(cls, handlers: Handlers | None = None, **where: Any) -> "Peer":
         """`where` is a `path` or a connected `sock`."""
-        return cls(*await asyncio.open_unix_connection(limit=MAX_MESSAGE_BYTES, **where), handlers)
+        reader, writer = await asyncio.open_unix_connection(limit=MAX_MESSAGE_BYTES, **where)
+        if "path" in where and linux.peer_identity(writer.get_extra_info("socket"))[1] != os.getuid():
+            writer.close()
+            raise PermissionError(f"another user serves {where['path']}")
+        return cls(reader, writer, handlers)
 
     def notify(self, op: str, /, **args: Any) -> None:
         self._send({"op": op, "args": args})

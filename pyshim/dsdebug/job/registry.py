@@ -1,5 +1,6 @@
 """The runtime folder: one private folder per user, and in it one folder per live job."""
 
+import contextlib
 import fcntl
 import os
 import re
@@ -25,7 +26,8 @@ def runtime_folder(chosen: str | None = None) -> str:
     """
     folder = os.path.abspath(chosen or os.environ.get(FOLDER_VARIABLE) or f"/tmp/dsdebug-{os.getuid()}")
     try:
-        os.makedirs(folder, 0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(folder, 0o700)
         found = os.lstat(folder)
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
             raise UserError(f"the runtime folder {folder} is a link, or belongs to another user. {_WAY_OUT}")

@@ -113,7 +113,7 @@ def parse_with(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse
     if script == "--":
         script = next(words, None)
 
-    parser.error = _refuse  # type: ignore[method-assign]
+    parser.error = refuse  # type: ignore[method-assign]
     namespace = parser.parse_args([*spelled_out, "--", "SCRIPT"])
     if not script:
         raise UserError("no script to run. Name one after the flags: dsdebug --num_gpus 2 train.py")
@@ -186,5 +186,5 @@ def _next_as_list(words: Iterator[str]) -> list[str]:
     return [] if word is None else [word]
 
 
-def _refuse(message: str) -> NoReturn:
+def refuse(message: str) -> NoReturn:
     raise UserError(message)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 
 from dsdebug.errors import UserError
+from dsdebug.launch.command import as_a_shell_runs
 from dsdebug.launch.flags import LaunchRequest
 
 _LOOKUP_SECONDS = 30
@@ -23,6 +24,8 @@ def check_interpreter(python: str, environ: Mapping[str, str]) -> None:
 
 
 def check_target(request: LaunchRequest, environ: Mapping[str, str], python: str) -> None:
+    if not os.path.isabs(request.script) and not os.stat(".").st_nlink:
+        raise UserError(f"cannot look for {request.script}: the working folder has been deleted.")
     if request.module:
         _check_module(request.script, environ, python)
     elif request.no_python:
@@ -63,6 +66,8 @@ def _check_syntax(script: str) -> None:
 
 def _check_program(program: str, environ: Mapping[str, str]) -> None:
     if shutil.which(program, path=environ.get("PATH")):
+        if as_a_shell_runs([program], environ) != [program]:
+            raise UserError(f"{program} has no `#!` line, as --no_python needs. Add one: #!/bin/bash")
         return
     if not os.path.isfile(program):
         where = _looked_in(program) if os.sep in program else " on PATH"

@@ -9,15 +9,17 @@
         case $BASH_COMMAND in
             export\ *\$\{PYTHONPATH:[-+]* | \[*PYTHONPATH* | test\ *PYTHONPATH*)
                 [[ ${PYTHONPATH-} != "$hook/" ]] || unset PYTHONPATH || :
-                ;;
-            *)
-                case :${PYTHONPATH-}: in
-                    *":$hook:"* | *":$hook/:"*) ;;
-                    ::) export PYTHONPATH="$hook/" || : ;;
-                    *) export PYTHONPATH="$hook:$PYTHONPATH" || : ;;
-                esac
+                return 0
                 ;;
         esac
+        # It must come first, or another sitecustomize would run in its place.
+        case ${PYTHONPATH-}: in
+            "$hook:"* | "$hook/:"*) return 0 ;;
+            :) hook=$hook/ ;;
+            *) hook=$hook:$PYTHONPATH ;;
+        esac
+        # Setting a read-only variable would end the script.
+        if (unset PYTHONPATH); then export PYTHONPATH="$hook"; fi
     }
     trap '{ __dsdebug_keep_hook "$_"; } 2>/dev/null' DEBUG
     if [ -f "${PYTHON_DSDEBUG_BASH_ENV-}" ]; then __dsdebug_chain=1; else __dsdebug_chain=; fi

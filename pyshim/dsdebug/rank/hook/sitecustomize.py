@@ -41,12 +41,14 @@ def _join_job(hook_folder: str) -> None:
 
 
 def _leave_path(hook_folder: str) -> None:
-    entries = os.environ.get("PYTHONPATH", "").split(":")
-    # With a slash it stands for an empty PYTHONPATH, which beside other entries means the working folder.
-    if len(entries) > 1 and hook_folder + "/" in entries and hook_folder in sys.path:
-        sys.path[sys.path.index(hook_folder)] = os.getcwd()
     # Under a job that another copy of dsdebug started, that copy's hook is on the path too.
-    sys.path[:] = dict.fromkeys(entry for entry in sys.path if not entry.endswith("/dsdebug/rank/hook"))
+    sys.path[:] = [entry for entry in sys.path if not entry.endswith("/dsdebug/rank/hook")]
+    # With a slash it stands for an empty PYTHONPATH, which beside other entries means the working folder.
+    entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if entry != hook_folder]
+    if len(entries) > 1 and hook_folder + "/" in entries and not sys.flags.ignore_environment:
+        before = set(map(os.path.abspath, entries[: entries.index(hook_folder + "/")]))
+        sys.path.insert(len(before), os.getcwd())
+        sys.path[:] = dict.fromkeys(sys.path)
 
 
 def _run_other_sitecustomize() -> None:
