@@ -21,6 +21,13 @@ _SIGNAL_ADVICE: dict[int | None, str] = {
     signal.SIGTERM: "something asked it to stop: check the scheduler's time limit and pre-emption.",
     signal.SIGHUP: "its terminal closed: start long jobs under tmux, or with setsid.",
 }
+# A debugger has nothing to add to these.
+_EXCEPTION_ADVICE: dict[str, tuple[str, ...]] = {
+    "ModuleNotFoundError": (
+        "install it for the job's interpreter, or check PYTHONPATH and the working folder.",
+    ),
+    **dict.fromkeys(("SyntaxError", "IndentationError", "TabError"), ("correct that line.",)),
+}
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,10 @@ def diagnose_exception(raised: Raised, output: str = "") -> Diagnosis:
     if len(chain) > 1:
         evidence.append(f"It followed{location(chain[-1].frames)}: {quote(chain[-1].text)}")
     details = (("error", quote(last.type)), ("where", location(last.frames)))
-    return Diagnosis(FAILURES["exception"], details, tuple(evidence))
+    row = FAILURES["exception"]
+    return Diagnosis(
+        replace(row, advice=_EXCEPTION_ADVICE.get(last.type, row.advice)), details, tuple(evidence)
+    )
 
 
 def exception_finding(raised: Raised, ranks: Iterable[int] = (), output: str = "") -> Finding:
@@ -127,13 +137,18 @@ def diagnose_exit(status: int, frames: Sequence[Frame] = ()) -> Diagnosis:
     return Diagnosis(row, (("how", how),), evidence)
 
 
+def last_words_diagnosis(status: int, output: str) -> Diagnosis | None:
+    """argparse and C++ print their reason and exit, with no Python exception."""
+    if signal_of(status) not in (None, signal.SIGABRT):
+        return None
+    before_dump = output.rpartition("Fatal Python error: ")[0] or output
+    return known_diagnosis("\n".join(before_dump.splitlines()[-10:]), output=output)
+
+
 def exit_finding(
     status: int, ranks: Iterable[int] = (), frames: Sequence[Frame] = (), output: str = ""
 ) -> Finding:
     """A SIGKILL is `killed` here: only a caller with the kernel's proof may call it `host-oom`."""
-    is_silent = signal_of(status) in (None, signal.SIGABRT)
-    # argparse and C++ print their reason and exit, with no Python exception.
-    diagnosis = is_silent and known_diagnosis("\n".join(output.splitlines()[-10:]), output=output)
-    if diagnosis:
+    if diagnosis := last_words_diagnosis(status, output):
         return diagnosis.finding(() if diagnosis.row.reported_by_victim else ranks)
     return diagnose_exit(status, frames).finding(ranks)

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from dsdebug.diagnose.classify import is_follow_on
+from dsdebug.diagnose.deaths import shows_a_standstill
 from dsdebug.job import linux
 from dsdebug.job.evidence import read_exception
 from dsdebug.job.lease import Lease
@@ -27,12 +29,12 @@ class AgentConnection:
             "facts": self._learn,
             "released": self._released,
             "raised": self._raised,
-            "leaving": process.note_leaving,
+            "leaving": self._leaving,
+            "model": self._model,
             "hold": lambda reason: lease.hold(process, reason),
             "hold_ended": lambda debugged: lease.end_hold(process, debugged),
             "event": self._event,
             "ask": lambda **question: lease.ask_holder("ask", pid=process.pid, **question),
-            "timed_out": self._timed_out,
         }
 
     def _confirm(self, rank: int, **facts: Any) -> None:
@@ -50,14 +52,24 @@ class AgentConnection:
         self._process.awaits_debugger = False
         self._job.changed(self._process)
 
-    def _raised(self, exception: Json, evidence: Json) -> None:
-        self._process.exception = read_exception(exception)
-        self._process.facts.update(evidence)
-        self._process.note_leaving()
+    def _model(self, **model: Any) -> None:
+        """Of several, such as a policy and its reward model, the largest."""
+        known = self._process.facts.get("model", model)
+        self._process.facts["model"] = max(model, known, key=lambda one: one["parameters"])
 
-    def _timed_out(self, exception: Json) -> Awaitable[None]:
-        self._raised(exception, {})
-        return self._on_timeout()
+    def _raised(self, exception: Json, last_words: Json) -> Awaitable[None] | None:
+        raised = self._process.exception = read_exception(exception)
+        is_standstill = shows_a_standstill(raised)
+        # Its latest call is the one that it was in only if that call is what raised.
+        wait = last_words["wait"] if is_standstill or is_follow_on(raised) else None
+        self._process.note_leaving()
+        self._learn(exception=exception, last_words={**last_words, "wait": wait})
+        return self._on_timeout() if is_standstill else None
+
+    def _leaving(self, last_words: Json, exit_status: int | None) -> None:
+        self._process.note_leaving()
+        if self._process.exception is None:
+            self._process.facts.update(last_words={**last_words, "wait": None}, exit_status=exit_status)
 
     def _event(self, kind: str, body: Json) -> None:
         self._lease.tell_holder("event", pid=self._process.pid, kind=kind, body=body)
@@ -103,8 +115,11 @@ def demote_wrapper(job: Job, pid: int) -> None:
 
 
 def _forget_earlier_run(job: Job, rank: int) -> None:
-    for earlier in job.ranks:
-        if earlier.rank == rank and earlier.ended and not earlier.started_by_us:
+    """A rank whose number an ended one had begins a new run."""
+    ended = [earlier for earlier in job.ranks if earlier.ended and not earlier.started_by_us]
+    if any(earlier.rank == rank for earlier in ended):
+        job.run, job.replaced = job.run + 1, ended
+        for earlier in ended:
             del job.processes[earlier.pid]
 
 

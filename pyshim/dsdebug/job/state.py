@@ -99,6 +99,9 @@ class Job:
     processes: dict[int, Process] = field(default_factory=dict)
     launchers: list[str] = field(default_factory=list)
     has_terminal: bool = False  # Our stderr is the user's.
+    run: int = 0  # Goes up when a launcher starts its ranks again, or a script its next job.
+    replaced: list[Process] = field(default_factory=list)  # The ranks of the run before.
+    is_asked_to_end: bool = False  # By Ctrl-C, a signal or Stop.
     observers: list[Callable[[Process], None]] = field(default_factory=list)
 
     @property

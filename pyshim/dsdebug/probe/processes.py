@@ -34,7 +34,7 @@ class Process:
         return _LAUNCHER.fullmatch(os.path.basename(name.removesuffix("/__main__.py"))) is not None
 
 
-def _words(path: str) -> list[str]:
+def read_words(path: str) -> list[str]:
     with suppress(OSError):
         return os.fsdecode(Path(path).read_bytes()).rstrip("\0").split("\0")
     return []
@@ -45,10 +45,10 @@ def processes() -> dict[int, Process]:
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError):
             parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-            variables = dict(entry.partition("=")[::2] for entry in _words(f"/proc/{pid}/environ"))
+            variables = dict(entry.partition("=")[::2] for entry in read_words(f"/proc/{pid}/environ"))
             is_rank = "LOCAL_RANK" in variables or {"RANK", "WORLD_SIZE"} <= variables.keys()
             rank = variables.get("RANK", variables.get("LOCAL_RANK")) if is_rank else None
-            found[int(pid)] = Process(int(pid), parent, tuple(_words(f"/proc/{pid}/cmdline")), rank)
+            found[int(pid)] = Process(int(pid), parent, tuple(read_words(f"/proc/{pid}/cmdline")), rank)
     return found
 
 

@@ -21,10 +21,12 @@ from dsdebug.job.protocol import VERSION, CallError, ConnectionLostError, Json
 from dsdebug.job.ticket import Ticket
 from dsdebug.rank import snapshot, stacks, threads
 from dsdebug.rank.link import PATIENCE_SECONDS, Link, connect
+from dsdebug.rank.outside import leave_word
 from dsdebug.rank.progress import Progress
 from dsdebug.rank.visit import Visit
 
 _TICK_SECONDS = 0.5
+_REPORT_SECONDS = 10.0
 
 
 class Agent:
@@ -95,7 +97,10 @@ class Agent:
             return
         self._reported = error
         described = stacks.describe_exception(error)
-        self.notify("raised", exception=described, evidence=snapshot.at_death())
+        if self._link:
+            self._report(self._link, described)
+        else:
+            leave_word(self.ticket, error)
         first_line = described["message"].partition("\n")[0][:200]
         if not isinstance(error, Exception):
             return
@@ -103,6 +108,17 @@ class Agent:
             self._visit.stop_after(error, always=True)
         else:
             self.stop_after(error)
+
+    def _report(self, link: Link, exception: Json) -> None:
+        """After a timeout, the supervisor looks at the other ranks before our end disturbs them."""
+        with contextlib.suppress(CallError):
+            link.call(
+                "raised", _REPORT_SECONDS, exception=exception, last_words=snapshot.last_words(self.progress)
+            )
+
+    def on_exit(self, status: int | None, call: Json) -> None:
+        """`call` describes the call of `sys.exit` that is ending the program, if one is."""
+        self.notify("leaving", last_words={**snapshot.last_words(self.progress), **call}, exit_status=status)
 
     def stop_after(self, error: BaseException) -> None:
         self._visit.stop_after(error, always=False)
@@ -236,8 +252,7 @@ class Agent:
         message = f"Timed out after {seconds:g} s in {op}, the process group's own limit."
         frames = stacks.stack_of(stacks.main_frame())
         exception = {"type": "TimeoutError", "message": message, "frames": frames, "cause": None}
-        with contextlib.suppress(CallError):
-            link.call("timed_out", PATIENCE_SECONDS, exception=exception)
+        self._report(link, exception)
         with contextlib.suppress(OSError):
             os.write(2, f"dsdebug: rank {self._visit.rank}: {message}\n".encode())
         os._exit(1)

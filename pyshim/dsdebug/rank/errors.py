@@ -7,17 +7,23 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any
+from types import FrameType, TracebackType
+from typing import Any, NoReturn
 
+from dsdebug.job.protocol import Json
+from dsdebug.rank import deepspeed_api, stacks
 from dsdebug.rank.agent import Agent
 from dsdebug.rank.imports import after_import
+from dsdebug.rank.model_size import announce_models
 
 _CONSOLE_DEBUGGERS = ("pdb", "ipdb")
+_MAX_FAREWELL = 8192
 
 
 def watch_errors(agent: Agent) -> None:
     _watch_uncaught(agent)
+    announce = functools.partial(announce_models, lambda model: agent.notify("model", **model))
+    after_import(deepspeed_api.ENGINE, "memory advice with numbers", announce)
     if agent.ticket.no_debug:
         return
     if os.environ.get("PYTHONBREAKPOINT", "") == "":
@@ -29,6 +35,7 @@ def watch_errors(agent: Agent) -> None:
 def _watch_uncaught(agent: Agent) -> None:
     """By hooks, not by the `sys.excepthook` audit event: an audit hook slows every `id()` for good."""
     show_in_main, show_in_thread = sys.excepthook, threading.excepthook
+    exits = _Exits()
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         show_in_main(kind, error, traceback)
@@ -44,10 +51,38 @@ def _watch_uncaught(agent: Agent) -> None:
         if (error := getattr(sys, "last_value", None)) is not None:
             with contextlib.suppress(KeyboardInterrupt):
                 agent.on_uncaught(error)
-        agent.notify("leaving")
+        agent.on_exit(*exits.last())
 
     sys.excepthook, threading.excepthook = excepthook, thread_excepthook
     atexit.register(at_exit)
+
+
+class _Exits:
+    """Python shows SystemExit to no hook, so the calls of `sys.exit` are noted."""
+
+    def __init__(self) -> None:
+        self._status: int | None = None
+        self._call: Json = {}
+        leave = sys.exit
+
+        @functools.wraps(leave)
+        def noting_exit(status: Any = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._note(status, sys._getframe().f_back)
+            leave(status)
+
+        sys.exit = noting_exit
+
+    def _note(self, status: object, caller: FrameType | None) -> None:
+        # argparse prints its complaint, which we may have no way to read, and then exits.
+        is_argparse = caller is not None and caller.f_globals.get("__name__") == "argparse"
+        message = caller.f_locals.get("message") if caller and is_argparse else status
+        self._status = status & 0xFF if isinstance(status, int) else int(status is not None)
+        farewell = message[:_MAX_FAREWELL] if isinstance(message, str) else ""
+        self._call = {"stack": stacks.stack_of(caller), "farewell": farewell}
+
+    def last(self) -> tuple[int | None, Json]:
+        return self._status, self._call
 
 
 def _replace_set_trace(agent: Agent, module: Any) -> None:

@@ -3,9 +3,12 @@
 import contextlib
 import os
 import sys
+import time
+from types import FrameType
 
 from dsdebug.job.protocol import Json
 from dsdebug.rank import deepspeed_api, stacks
+from dsdebug.rank.collectives import Wait
 from dsdebug.rank.progress import Progress
 
 
@@ -40,12 +43,29 @@ def _device_memory() -> int | None:
     return None
 
 
+def _occupation(frame: FrameType | None) -> Json:
+    """Waits that are no collective: for an op's build, for a child, or in a debugger that is not ours."""
+    found: Json = {}
+    for outer in stacks.outward(frame):
+        path, function = outer.f_code.co_filename, outer.f_code.co_name
+        if function == "_jit_compile" and (folder := outer.f_locals.get("build_directory")):
+            found["build"] = {"lock": os.path.abspath(os.path.join(folder, "lock"))}
+        elif function == "do_wait_suspend" or (function == "trace_dispatch" and path.endswith("bdb.py")):
+            found["in_debugger"] = True
+        elif outer is frame and path.endswith(("/subprocess.py", "/selectors.py")):
+            found["awaits_child"] = any(
+                caller.f_code.co_filename.endswith("/subprocess.py") for caller in stacks.outward(frame)
+            )
+    return found
+
+
 def pulse(progress: Progress) -> Json:
     return {
         **progress.describe(),
         "place": stacks.user_place(stacks.main_frame()),
         "step": deepspeed_api.training_step(),
         "device_memory": _device_memory(),
+        **_occupation(stacks.main_frame()),
     }
 
 
@@ -57,7 +77,9 @@ def full(progress: Progress) -> Json:
     }
 
 
-def at_death() -> Json:
-    with contextlib.suppress(Exception):  # A half-built engine must not hide the program's own error.
-        return {"engine": deepspeed_api.engine_facts()}
-    return {}
+def last_words(progress: Progress) -> Json:
+    """Its `wait` is its latest call: an error that came out of that has already ended the wait."""
+    wait, latest = progress.describe_wait(), progress.ledger.latest
+    if wait is None and latest is not None:
+        wait = {**Wait(latest, time.monotonic()).describe(), "name": latest.op}
+    return {"wait": wait, "counts": progress.ledger.counts()}

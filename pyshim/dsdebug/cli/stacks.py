@@ -1,0 +1,79 @@
+"""`dsdebug stacks`: where a live job's ranks are, and why it is stuck."""
+
+import argparse
+import asyncio
+import json
+import time
+from dataclasses import asdict
+
+from dsdebug.diagnose.findings import findings_text
+from dsdebug.diagnose.hangs import hang_findings, is_paused, stalled_for
+from dsdebug.diagnose.live import Survey
+from dsdebug.diagnose.stack_groups import merge_stacks, stacks_text
+from dsdebug.job.remote import add_host_options, reach
+from dsdebug.job.snapshots import survey_hosts
+
+# Ranks of a healthy job wait for one another all the time, but seldom for this long.
+_SETTLED_SECONDS = 1.5
+_LOOK_AGAIN_SECONDS = 0.15
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dsdebug stacks", description="Show where a live job's ranks are, and why it is stuck."
+    )
+    parser.add_argument("job", metavar="JOB", nargs="?", help="may be left out when you have one job")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_host_options(parser)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = make_parser().parse_args(argv)
+    survey = asyncio.run(_observe(options))
+    findings, groups = hang_findings(survey, _SETTLED_SECONDS), merge_stacks(survey.ranks)
+    verdict = findings_text(findings) or "\n".join([_all_clear(survey), *survey.unheard])
+    text = "\n\n".join(filter(None, [stacks_text(groups), verdict]))
+    answer = {
+        "findings": list(map(asdict, findings)),
+        "stacks": list(map(asdict, groups)),
+        "unheard": survey.problems,
+        "text": text,
+    }
+    print(json.dumps(answer, indent=2) if options.json else text)
+    return 0
+
+
+def _all_clear(survey: Survey) -> str:
+    if not survey.ranks:
+        return "dsdebug: no rank has joined the job yet."
+    return (
+        "dsdebug: the job is paused."
+        if is_paused(survey.ranks)
+        else "dsdebug: no sign that the job is stuck."
+    )
+
+
+async def _observe(options: argparse.Namespace) -> Survey:
+    """While ranks have only just begun to wait, looks again until they move on or have clearly stopped."""
+    hosts, problems = await reach(options.job, options.hosts, options.via)
+    try:
+        survey = await survey_hosts(hosts, problems)
+        started = time.monotonic()
+        while _is_unsettled(survey, time.monotonic() - started):
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+            survey = await survey_hosts(hosts, problems)
+        return survey
+    finally:
+        for host in hosts:
+            host.peer.close()
+
+
+def _is_unsettled(survey: Survey, watched_for: float) -> bool:
+    if is_paused(survey.ranks):
+        return False
+    if not any(rank.wait or rank.build for rank in survey.ranks):
+        # A wait for a GPU shows only at a second look.
+        return watched_for < _LOOK_AGAIN_SECONDS and any(rank.counts for rank in survey.ranks)
+    has_moved = stalled_for(survey) < watched_for - _LOOK_AGAIN_SECONDS / 2
+    return not has_moved and stalled_for(survey) < _SETTLED_SECONDS

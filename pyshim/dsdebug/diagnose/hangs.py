@@ -1,0 +1,231 @@
+"""Who waits for whom, and so which rank keeps a job from going on."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from dsdebug.diagnose.doctor import lock_finding
+from dsdebug.diagnose.failures import FAILURES
+from dsdebug.diagnose.findings import Finding, redacted
+from dsdebug.diagnose.live import Build, Rank, Survey, Wait, duration, numbers
+from dsdebug.diagnose.raised import location, user_frame
+from dsdebug.diagnose.stack_groups import merge_stacks, state_of
+from dsdebug.rankset import name_ranks
+
+_SHOWN_GROUPS = 8
+_LOOPBACK = ("127.", "localhost:", "::1:")
+# Programs often call these from a different line on each side of an `if`.
+_ASYMMETRIC = ("barrier", "monitored_barrier", "broadcast", "gather", "scatter", "send", "recv")
+_BEHIND_ADVICE = (
+    "look at what it does there: slow data loading, or a save or an evaluation that it runs alone.",
+    "if it is only slow, raise --hang-after, and the timeout of init_distributed or init_process_group.",
+)
+_LEFT_ADVICE = (
+    "give every rank the same number of batches, and call save_checkpoint on all ranks, not on one alone.",
+)
+
+Waiter = tuple[Rank, Wait]
+
+
+def is_paused(ranks: Sequence[Rank]) -> bool:
+    live = [rank for rank in ranks if not rank.ended]
+    return any(rank.is_paused for rank in live) or (bool(live) and all(rank.is_suspended for rank in live))
+
+
+def stalled_for(survey: Survey) -> float:
+    """Seconds since any rank last made progress."""
+    ranks = survey.ranks
+    return 0 if is_paused(ranks) else min((rank.still_for for rank in ranks if not rank.ended), default=0)
+
+
+def hang_findings(survey: Survey, seconds: float) -> list[Finding]:
+    """Why a live job has made no progress for that long; nothing if it has, or if it is paused."""
+    if is_paused(survey.ranks):
+        return []
+    live = [rank for rank in survey.ranks if not rank.ended]
+    builds = _build_findings(live)
+    if building := [finding for finding in builds if finding.id == "op-building"]:
+        return building
+    if not live or (stalled := stalled_for(survey)) < seconds:
+        return []
+    found = builds or standstill_findings(survey) or _idle_findings(survey, live)
+    # Of these, one may yet turn out to be slow work.
+    is_certain = ("stale-build-lock", "collective-mismatch")
+    return [
+        replace(
+            finding,
+            severity=finding.severity if finding.id in is_certain else "warning",
+            evidence=(*finding.evidence, f"No rank has made progress for {duration(stalled)}."),
+        )
+        for finding in found
+    ]
+
+
+def standstill_findings(survey: Survey) -> list[Finding]:
+    """What keeps the waiting ranks waiting, however long they have."""
+    found = (_standstill(world, survey) for world in _worlds(survey.ranks))
+    return [redacted(replace(one, evidence=(*one.evidence, *survey.unheard))) for one in found if one]
+
+
+def _worlds(ranks: list[Rank]) -> Iterable[list[Rank]]:
+    """One script may run several trainings side by side, each with a rank 0."""
+    if len(set(numbers(ranks))) == len(ranks):
+        return [ranks]
+    return _grouped(ranks, lambda rank: rank.rendezvous)
+
+
+def _grouped(ranks: Iterable[Rank], key: Callable[[Rank], Hashable]) -> list[list[Rank]]:
+    groups: dict[Hashable, list[Rank]] = {}
+    for rank in ranks:
+        groups.setdefault(key(rank), []).append(rank)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def minority(groups: Sequence[Sequence[Rank]]) -> list[int]:
+    """Of groups in order of size, all but the largest; nobody on a tie."""
+    if len(groups) < 2 or len(groups[0]) == len(groups[1]):
+        return []
+    return [rank.rank for group in groups[1:] for rank in group]
+
+
+def _has_not_reached(rank: Rank, wait: Wait) -> bool:
+    if rank.counts is not None:
+        return rank.counts.get(wait.channel, 0) < wait.number
+    # It could not be asked, so only its stack shows whether it is in a collective.
+    return not any("torch/distributed/" in frame.file for frame in rank.stack[-2:])
+
+
+def _standstill(ranks: list[Rank], survey: Survey) -> Finding | None:
+    waiters = [(rank, rank.wait) for rank in ranks if rank.wait]
+    if not waiters:
+        return None
+    known = {rank.rank: rank for rank in ranks}
+    calls = {replace(wait, seconds=None) for _, wait in waiters}
+    awaited = [(member, wait) for wait in calls for member in wait.members]
+    unseen = {member for member, _ in awaited if member not in known}
+    late = {member for member, wait in awaited if member in known and _has_not_reached(known[member], wait)}
+    evidence = _waits_evidence(waiters)
+    if unseen and all(wait.channel == "rendezvous" for wait in calls):
+        return _incomplete(ranks, unseen, survey, evidence)
+    if culprits := [known[member] for member in sorted(late) if not known[member].wait]:
+        return _behind(culprits, waiters, evidence)
+    waiting = [rank for rank, _ in waiters]
+    by_call = _grouped(waiting, _call_of)
+    turns = {_call_of(rank)[:2] for rank in waiting}
+    if late or len(turns) < len(by_call):
+        # Ranks that were not heard may outnumber those that were.
+        blamed = minority(by_call) if len(waiting) + len(unseen) < 2 * len(by_call[0]) or not unseen else []
+        return _mismatch(blamed, evidence)
+    name = waiters[0][1].name
+    if unseen:
+        finding = FAILURES["rank-behind"].finding((), evidence, collective=name)
+        summary = f"ranks wait in {name}, and dsdebug cannot see what {name_ranks(unseen)} may be doing."
+        advice = ("run `dsdebug stacks` on the other hosts, or name them with --hosts.",)
+        return replace(finding, summary=summary, advice=advice)
+    by_line = _grouped(waiting, lambda rank: user_frame(rank.stack))
+    if len(by_call) == 1 and len(by_line) > 1 and waiters[0][1].op not in _ASYMMETRIC:
+        return _mismatch(minority(by_line), evidence)
+    return FAILURES["collective-stuck"].finding((), evidence, collective=name)
+
+
+def _call_of(rank: Rank) -> tuple[str, int, str]:
+    assert rank.wait
+    return rank.wait.channel, rank.wait.number, "send" if rank.wait.op == "recv" else rank.wait.op
+
+
+def _waits_evidence(waiters: Sequence[Waiter]) -> list[str]:
+    lines = []
+    groups = _grouped((rank for rank, _ in waiters), lambda rank: (_call_of(rank), user_frame(rank.stack)))
+    for group in groups[:_SHOWN_GROUPS]:
+        wait = group[0].wait
+        assert wait
+        call = "" if wait.channel == "rendezvous" else f" (call {wait.number} of {wait.channel})"
+        lines.append(f"In {wait.name}{location(group[0].stack)}{call}: {name_ranks(numbers(group))}.")
+    return lines
+
+
+def _mismatch(blamed: list[int], evidence: list[str]) -> Finding:
+    finding = FAILURES["collective-mismatch"].finding(blamed, evidence)
+    if not blamed:
+        return replace(finding, evidence=(*finding.evidence, "No side has a majority, so none is blamed."))
+    verb = "is" if len(blamed) == 1 else "are"
+    summary = f"{name_ranks(blamed)} {verb} in a different collective from the rest, so none can finish."
+    return replace(finding, summary=summary)
+
+
+def _doing(ranks: Sequence[Rank]) -> list[str]:
+    lines = []
+    for group in merge_stacks(ranks)[:_SHOWN_GROUPS]:
+        inner = group.frames[-1:] if user_frame(group.frames) else ()
+        inside = f", inside {inner[0]}" if inner and inner[0].is_library else ""
+        lines.append(
+            f"{name_ranks(group.ranks).capitalize()}: {group.state}{location(group.frames)}{inside}."
+        )
+    return lines
+
+
+def _behind(culprits: list[Rank], waiters: Sequence[Waiter], evidence: list[str]) -> Finding:
+    # Not a call that waits for a culprit only through other ranks.
+    direct = (
+        wait for _, wait in waiters for rank in culprits if rank.rank in wait.members
+        if _has_not_reached(rank, wait)
+    )  # fmt: skip
+    name, who = next(direct).name, name_ranks(numbers(culprits))
+    finding = FAILURES["rank-behind"].finding(numbers(culprits), [*_doing(culprits), *evidence])
+    if all(rank.is_leaving for rank in culprits):
+        summary = f"{who} finished without reaching {name}, in which other ranks waited."
+        return replace(finding, summary=summary, advice=_LEFT_ADVICE)
+    stopped = [str(rank.pid) for rank in culprits if rank.is_suspended]
+    advice = (f"let it go on: kill -CONT {' '.join(stopped)}",) if stopped else _BEHIND_ADVICE
+    summary = (
+        f"{who} {'has' if len(culprits) == 1 else 'have'} not reached {name}, in which other ranks wait."
+    )
+    return replace(finding, summary=summary, advice=advice)
+
+
+def _incomplete(ranks: list[Rank], unseen: set[int], survey: Survey, evidence: list[str]) -> Finding:
+    address = next(filter(None, (rank.rendezvous for rank in ranks)), "")
+    counted = f"WORLD_SIZE is {len(ranks) + len(unseen)}, and dsdebug has not seen {name_ranks(unseen)}."
+    meeting = [f"The ranks meet at {address}."] if address else []
+    late = _doing([rank for rank in ranks if not rank.wait])
+    # Otherwise they may be alive on a host that we do not know of.
+    is_whole = not survey.problems and address.startswith(_LOOPBACK)
+    row = FAILURES["rendezvous-incomplete"]
+    finding = row.finding(unseen if is_whole else (), [counted, *evidence, *late, *meeting])
+    if is_whole:
+        return finding
+    return replace(
+        finding, summary="the job has not started: ranks wait for others that have not joined them."
+    )
+
+
+def _build_findings(ranks: Sequence[Rank]) -> list[Finding]:
+    """On a shared disk, the builder of one host's lock may be a rank of another."""
+    findings = []
+    for group in _grouped(
+        (rank for rank in ranks if rank.build), lambda rank: rank.build and rank.build.lock
+    ):
+        builds: list[Build] = [rank.build for rank in group if rank.build]
+        builders = sorted({pid for build in builds for pid in build.builders})
+        finding = lock_finding(builds[0].lock, builds[0].op, builders, builds[0].is_foreign)
+        states = [
+            f"{name_ranks(numbers(alike)).capitalize()}: {state_of(alike[0])}{location(alike[0].stack)}."
+            for alike in _grouped(group, state_of)
+        ]
+        findings.append(redacted(replace(finding, evidence=(*finding.evidence, *states))))
+    return findings
+
+
+def _idle_findings(survey: Survey, live: list[Rank]) -> list[Finding]:
+    """With no collective to show who is late, only ranks that do nothing at all count as stuck."""
+    if survey.problems or not all(rank.is_idle for rank in live):
+        return []
+    importing = [rank for rank in live if any("importlib._bootstrap" in frame.file for frame in rank.stack)]
+    advice = ("look at what the innermost frames wait for: a child process, a lock, a server or a disk.",)
+    if importing:
+        summary = f"start-up has stopped: an import does not return in {name_ranks(numbers(importing))}."
+        blamed = tuple(numbers(importing))
+        return [
+            redacted(Finding("startup-stall", "warning", summary, blamed, tuple(_doing(importing)), advice))
+        ]
+    summary = "every rank is blocked, outside any collective, and uses no CPU."
+    return [redacted(Finding("job-idle", "warning", summary, (), tuple(_doing(live)), advice))]

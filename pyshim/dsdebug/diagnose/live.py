@@ -1,0 +1,103 @@
+"""What a supervisor saw of its host's ranks at one moment. Times are ages, so hosts need no common clock."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from dsdebug.diagnose.raised import Frame, Raised
+
+Stack = tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A rank's `number`th call on a channel: a group's collectives, or one rank's sends to another."""
+
+    op: str
+    name: str  # As the program called it, such as `all_gather_object`.
+    channel: str
+    number: int
+    members: tuple[int, ...]
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Build:
+    """An op that a rank compiles, or whose lock it waits for."""
+
+    op: str
+    lock: str
+    builders: tuple[int, ...] = ()
+    is_foreign: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    parameters: int
+    trained: int
+    config: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    pid: int = 0
+    host: str = ""
+    world: int | None = None
+    rendezvous: str | None = None
+    stack: Stack = ()
+    threads: tuple[tuple[str, Stack], ...] = ()
+    wait: Wait | None = None
+    counts: Mapping[str, int] | None = None  # Calls made on each channel, if known.
+    build: Build | None = None
+    memory: int | None = None
+    model: Model | None = None
+    still_for: float = 0.0  # Seconds since its last sign of progress.
+    is_idle: bool = False  # For that long it has been blocked on something, and has used no CPU.
+    is_paused: bool = False  # For a debugger.
+    is_suspended: bool = False  # By Ctrl-Z or SIGSTOP.
+    holds_gil: bool = False
+    left_ago: float | None = None  # Seconds since it raised, began to exit or died.
+    ended: bool = False
+    status: int | None = None
+    signalled: bool = False  # By us.
+    exception: Raised | None = None
+    output: str = ""
+    log_file: str | None = None
+    oom_proof: str | None = None
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.ended or self.left_ago is not None
+
+
+@dataclass(frozen=True)
+class HostSnapshot:
+    host: str
+    ranks: tuple[Rank, ...] = ()
+    memory_limit: int | None = None  # Its cgroup's, or else all the RAM there is.
+    limit_is_cgroup: bool = False
+    launchers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """All hosts of a job together."""
+
+    hosts: tuple[HostSnapshot, ...]
+    problems: tuple[str, ...] = field(default=())  # Why some could not be heard.
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return sorted((rank for host in self.hosts for rank in host.ranks), key=lambda rank: rank.rank)
+
+    @property
+    def unheard(self) -> list[str]:
+        return [f"Not heard: {problem}" for problem in self.problems]
+
+
+def numbers(ranks: Iterable[Rank]) -> list[int]:
+    return [rank.rank for rank in ranks]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,36 @@
+"""Leaves word of an uncaught exception in a process that has no link, such as a launcher."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from types import TracebackType
+
+from dsdebug.errors import UserError
+from dsdebug.job import registry
+from dsdebug.job.ticket import Ticket
+from dsdebug.rank import stacks
+
+ERRORS_FILE = "outside-errors"
+_MAX_FILE_BYTES = 4 << 20
+
+
+def leave_word(ticket: Ticket, error: BaseException) -> None:
+    entry = json.dumps({"at": time.monotonic(), "exception": stacks.describe_exception(error)})
+    with contextlib.suppress(OSError, UserError):
+        path = os.path.join(registry.job_folder(ticket.job, ticket.runtime), ERRORS_FILE)
+        with open(path, "ab", buffering=0) as file:
+            if file.tell() > _MAX_FILE_BYTES:
+                file.truncate(0)
+            file.write(f"{entry}\n".encode())
+
+
+def watch_launcher_errors(ticket: Ticket) -> None:
+    show = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        show(kind, error, traceback)
+        leave_word(ticket, error)
+
+    sys.excepthook = excepthook
