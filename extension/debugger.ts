@@ -4,7 +4,7 @@ import * as path from "node:path";
 import * as vscode from "vscode";
 import type { Cli } from "./cli";
 import { findInterpreter } from "./interpreter";
-import { command, reportingErrors } from "./messages";
+import { command, reportingErrors, showError } from "./messages";
 import { type Attachment, pickAttachment } from "./picker";
 import { DEBUG_TYPE } from "./session";
 import { folderOf } from "./workspace";
@@ -32,6 +32,17 @@ export function registerDebugger(cli: Cli): vscode.Disposable[] {
         const { command, args, options } = cli.invocationWith(python, ["dap"], session.workspaceFolder);
         return new vscode.DebugAdapterExecutable(command, args, options);
       },
+    }),
+    // VS Code itself says nothing of an adapter that dies before its first answer.
+    vscode.debug.registerDebugAdapterTrackerFactory(DEBUG_TYPE, {
+      createDebugAdapterTracker: () => ({
+        onExit(status) {
+          if (status)
+            showError(
+              `The debug adapter ended with status ${status}. Run \`dsdebug dap\` in a terminal to see why.`,
+            );
+        },
+      }),
     }),
     command("dsdebug.attach", () =>
       vscode.debug.startDebugging(folderOf(), {

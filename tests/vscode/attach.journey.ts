@@ -34,6 +34,10 @@ test("the picker attaches to some ranks of a job from the terminal, and to one t
 
   await editor.type(`dsdebug exec --hold-on-error -- bash run.sh '$(zap)'; echo "ended with $?"`);
   for (const rank of [0, 1, 2]) await expect(editor.terminal).toContainText(`rank ${rank} trains`);
+  await editor.command("Show a job's stacks");
+  await expect(editor.text).toContainText(/ranks\s0-2/);
+  await editor.screenshot("stacks");
+
   await editor.setBreakpoint("train.py", "@loop");
   await editor.command("Attach to DeepSpeed rank");
   await expect(editor.picker).toContainText("(zap)");
