@@ -104,10 +104,11 @@ class Agent:
         first_line = described["message"].partition("\n")[0][:200]
         if not isinstance(error, Exception):
             return
-        if self.ticket.hold_on_error and self._hold(f"raised {described['type']}: {first_line}"):
-            self._visit.stop_after(error, always=True)
-        else:
-            self.stop_after(error)
+        with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends a hold, and the error is the news.
+            if self.ticket.hold_on_error and self._hold(f"raised {described['type']}: {first_line}"):
+                self._visit.stop_after(error, always=True)
+            else:
+                self.stop_after(error)
 
     def _report(self, link: Link, exception: Json) -> None:
         """After a timeout, the supervisor looks at the other ranks before our end disturbs them."""
