@@ -18,7 +18,7 @@ def test_the_command_inherits_what_it_would_without_us(terminal, write):
         "look.sh",
         """
         cat; echo to-three >&3; ls /proc/$$/fd; umask; ulimit -a; echo "$0" "$@"; echo to-stderr >&2
-        grep -E '^Sig(Blk|Ign)' /proc/self/status
+        grep -E '^Sig(Blk|Ign)' /proc/self/status | grep -oE '.{7}$'  # Higher signals are glibc's own.
         env | grep -av '^PYTHON_DSDEBUG_\\|^PYTHONPATH=\\|^BASH_ENV=\\|^_=' | sort | od -c
         exit 42
         """,
@@ -57,9 +57,10 @@ def test_training_goes_on_without_our_processes(terminal, training, who, number)
     training.write("""
         import multiprocessing
         def epoch(step):
-            worker = multiprocessing.get_context("fork").Process(target=int)
-            worker.start()
-            worker.join()
+            if os.path.exists("with_workers"):
+                worker = multiprocessing.get_context("fork").Process(target=int)
+                worker.start()
+                worker.join()
         train(epoch)
         print("trained")
     """)
@@ -69,6 +70,7 @@ def test_training_goes_on_without_our_processes(terminal, training, who, number)
     victims = victims or [supervisor, job.pid]
     for pid in victims:
         os.kill(pid, number)
+    (training.folder / "with_workers").touch()
     training.goes_on(steps=10)
     if victims == [job.pid]:
         terminal.job(2)

@@ -68,7 +68,7 @@ def test_a_signal_ends_a_hold(terminal, training, number):
     terminal.job(1, "held")
     os.killpg(job.pid, number)
     assert job.wait().status == -number
-    assert "dsdebug/rank" not in job.stderr.replace("dsdebug/rank/hook", "")
+    assert "dsdebug/rank" not in job.stderr
 
 
 def test_without_the_flag_an_error_holds_nothing(terminal, training):

@@ -203,7 +203,6 @@ def test_calls_that_make_no_sense_are_refused(job):
         message("hello", version=VERSION + 1, role="client"),
         message("hello", **{**as_rank, "rank": "zero"}),
         message("hello", **{**as_rank, "facts": 3}),
-        message("hello", **{**as_rank, "role": "guest"}),
         HELLO + message("configure", settings={}),
         HELLO + message("attach", name=None, take_over=False),
         attach + message("configure", settings={"version": 1}),

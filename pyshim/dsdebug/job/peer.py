@@ -9,7 +9,15 @@ from typing import Any
 
 from dsdebug.errors import UserError
 from dsdebug.job import linux
-from dsdebug.job.protocol import MAX_MESSAGE_BYTES, CallError, ConnectionLostError, Json, decode, encode
+from dsdebug.job.protocol import (
+    MAX_MESSAGE_BYTES,
+    CallError,
+    ConnectionLostError,
+    Json,
+    check_hello,
+    decode,
+    encode,
+)
 
 Handlers = Mapping[str, Callable[..., Any]]
 
@@ -94,6 +102,8 @@ class Peer:
         try:
             if call["op"] not in self.handlers:
                 raise CallError(f"{call['op']!r} is not known here")
+            if call["op"] == "hello":
+                check_hello(call["args"])
             result = self.handlers[call["op"]](**call["args"])
         except Exception as error:
             self._answer(call, error=_describe(error))

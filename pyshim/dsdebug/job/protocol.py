@@ -21,6 +21,13 @@ class ConnectionLostError(CallError):
     pass
 
 
+def check_hello(args: Json) -> None:
+    """What a process says of itself is kept and sorted, so a wrong type would spoil every later answer."""
+    for name, kind in (("role", str), ("rank", int), ("name", str), ("facts", dict)):
+        if name in args and not isinstance(args[name], kind):
+            raise CallError(f"a hello's {name} must be of type {kind.__name__}")
+
+
 def encode(message: Json) -> bytes:
     line = json.dumps(message, separators=(",", ":"), default=str).encode() + b"\n"
     if len(line) <= MAX_MESSAGE_BYTES:
