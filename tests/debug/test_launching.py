@@ -115,10 +115,8 @@ def test_disconnect_without_terminating_leaves_a_job_in_its_terminal(debug, edit
 
 def test_a_command_is_debugged_through_its_own_wrapper(editor, write):
     script = write("train.py", "import os\nrank = os.environ['RANK']\nprint(rank)  # @here\n")
-    write(
-        "run.sh",
-        f"for r in 0 1; do RANK=$r WORLD_SIZE=2 PYTHONPATH=. {PYTHON} train.py & done; wait; exit 4",
-    )
+    rank = f"RANK=$r WORLD_SIZE=2 PYTHONPATH=. {PYTHON} train.py"
+    write("run.sh", f"for r in 0 1; do {rank} & done; wait; exit 4")
     session = editor.launch(command=["bash", "run.sh"])
     session.break_at(script, "@here")
     assert session.start().locations(2) == {0: "@here", 1: "@here"}

@@ -27,8 +27,8 @@ POOL = """
     def work(queue):
         if "call" in sys.argv:
             breakpoint()  # @call
-        engine = sys.modules.get("pydevd")
-        queue.put(bool(sys.gettrace() or (engine and engine.get_global_debugger())))  # @work
+        engine = sys.modules.get("pydevd")  # @work
+        queue.put(bool(sys.gettrace() or (engine and engine.get_global_debugger())))
 
     def main():
         context = multiprocessing.get_context(sys.argv[-1])

@@ -1,0 +1,33 @@
+"""Taking samples in turns, and printing them."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+
+def interleaved(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """In turns, so that a busy spell of the machine falls on all of them. ROUNDS overrides `rounds`."""
+    samples: dict[str, list[float]] = {name: [] for name in trials}
+    for _ in range(int(os.environ.get("ROUNDS", rounds))):
+        for name, trial in trials.items():
+            samples[name].append(trial())
+    return samples
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def show(title: str, samples: Mapping[str, Sequence[float]], unit: str, *, ratios: bool = True) -> None:
+    """Median, least and most of each, and the median's ratio to the first one's."""
+    scale = {"s": 1, "ms": 1e3, "MB": 1e-6}[unit]
+    base = statistics.median(next(iter(samples.values())))
+    print(title)
+    for name, values in samples.items():
+        median = statistics.median(values)
+        spread = f"({min(values) * scale:.2f} to {max(values) * scale:.2f})"
+        ratio = f"{median / base:5.2f}x" if ratios else ""
+        print(f"  {name:<42}{median * scale:8.2f} {unit:<3}{spread:<22}{ratio}", flush=True)
