@@ -27,9 +27,9 @@ class Presentation:
     def __init__(self, presenter: Presenter) -> None:
         self._presenter = presenter
         self._types = part("xml")._TYPE_RESOLVE_HANDLER
-        self._safe_repr = part("safe_repr").SafeRepr
-        self._stock_repr = stock_repr = self._safe_repr._repr
-        self._stock_text = stock_text = part("xml")._str_from_providers
+        safe_repr_type, dictionaries = part("safe_repr").SafeRepr, part("resolver").DictResolver
+        stock_repr, stock_key = safe_repr_type._repr, dictionaries.key_to_str
+        stock_text = part("xml")._str_from_providers
 
         def represent(safe_repr: Any, value: Any, level: int) -> Iterable[str]:
             def show(item: Any) -> str:
@@ -42,13 +42,24 @@ class Presentation:
             text = presenter.asked_for_text(value) if context in _TYPED_CONTEXTS else None
             return text or stock_text(value, kind, name, context)
 
+        def key_text(resolver: Any, key: Any, fmt: object = None) -> Any:
+            return presenter.text(key, None) or stock_key(resolver, key, fmt)
+
         if not self._types._initialized:
             self._types._initialize()
         self._set_resolvers([self, *self._types._resolve_providers])
-        self._safe_repr._repr, part("xml")._str_from_providers = represent, text_in_context
+        self._stock: list[tuple[Any, str, Any]] = []
+        for owner, name, ours in (
+            (safe_repr_type, "_repr", represent),
+            (dictionaries, "key_to_str", key_text),
+            (part("xml"), "_str_from_providers", text_in_context),
+        ):
+            self._stock.append((owner, name, getattr(owner, name)))
+            setattr(owner, name, ours)
 
     def close(self) -> None:
-        self._safe_repr._repr, part("xml")._str_from_providers = self._stock_repr, self._stock_text
+        for owner, name, stock in self._stock:
+            setattr(owner, name, stock)
         self._set_resolvers([each for each in self._types._resolve_providers if each is not self])
 
     def _set_resolvers(self, resolvers: list[Any]) -> None:

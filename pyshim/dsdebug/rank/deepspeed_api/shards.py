@@ -3,6 +3,7 @@
 DeepSpeed's own getters run collectives, swap from disk and rescale gradients, so we read what they read.
 """
 
+import contextlib
 import gc
 from dataclasses import dataclass
 from typing import Any
@@ -135,11 +136,8 @@ def _stage_3(owned: Owned, aspect: str) -> Shard | None:
     size = min(width, parameter.ds_numel - start)  # The rest is padding.
     if size <= 0:
         return None
-    positions = optimizer.get("grad_position", {})
-    place_key = optimizer.get("param_id", {}).get(id(parameter))
-    if positions:
-        place_key = parameter._z3_optimizer.get_param_id(parameter) if _is_trained(owned) else None
-    group, offset, _ = positions.get(place_key, (None, 0, 0))
+    place_key = _place_key(parameter)
+    group, offset, _ = optimizer.get("grad_position", {}).get(place_key, (None, 0, 0))
     flat = None if group is None else optimizer["fp32_partitioned_groups_flat"][group]
     held = _state_of(optimizer, flat)
     if aspect == VALUE:
@@ -149,8 +147,8 @@ def _stage_3(owned: Owned, aspect: str) -> Shard | None:
     elif aspect == GRADIENT and not optimizer["offload_optimizer"]:
         if optimizer["averaged_gradients"].get(group) is None:
             raise AbsentError(_NO_GRADIENT)
-        source, offset = optimizer["_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"], 0
-        source = source.get(parameter.ds_id)
+        partitions = optimizer["_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"]
+        source, offset = partitions.get(parameter.ds_id), 0
     elif aspect == GRADIENT:
         if place_key not in optimizer["norm_for_param_grads"]:
             raise AbsentError(_why_no_gradient(owned))
@@ -160,10 +158,12 @@ def _stage_3(owned: Owned, aspect: str) -> Shard | None:
     return Shard(start, _narrowed(source, offset, size), _updates(held))
 
 
-def _is_trained(owned: Owned) -> bool:
-    is_linked = vars(owned.parameter).get("_z3_optimizer") is not None
-    known = owned.optimizer.get("param_id")
-    return is_linked and (not known or id(owned.parameter) in known or owned.parameter.ds_id in known)
+def _place_key(parameter: Any) -> Any:
+    """What ZeRO-3's optimizer knows a parameter by."""
+    optimizer = vars(parameter).get("_z3_optimizer")
+    with contextlib.suppress(KeyError):  # Older versions, for one that it does not train.
+        return optimizer and optimizer.get_param_id(parameter)
+    return None
 
 
 def _partition(parameter: Any) -> Any:
@@ -195,8 +195,9 @@ def _gradient_fragment(owned: Owned, mapping: Any) -> Any:
     if "fp32_groups_has_gradients" in optimizer:  # The BF16 optimizer: whole, and reduced in place.
         if not any(optimizer["fp32_groups_has_gradients"][group]) or _is_accumulating(owned):
             raise AbsentError(_why_no_gradient(owned))
-        index = [id(each) for each in optimizer["bf16_groups"][group]].index(id(owned.parameter))
-        return optimizer["fp32_groups_gradients"][group][index]
+        if (whole := vars(owned.parameter).get("_hp_grad")) is None:
+            raise AbsentError("backward has not reached this parameter")
+        return whole
     fragments = (
         mapping.offload_gradient_dict if mapping.use_offload else optimizer["averaged_gradients"]
     ).get(group)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,12 +51,17 @@ def calling_first(callback: Callable[[], None], given: Any) -> Iterator[None]:
     with contextlib.ExitStack() as handles:
         with tensors.torch()._C.DisableTorchFunction():
             for root in roots(given):
-                if root.requires_grad:
+                if root.requires_grad and not _is_compiled():
                     handles.enter_context(root.register_hook(lambda _: callback()))
                     hooks = root._backward_hooks
                     for key in list(hooks)[:-1]:
                         hooks[key] = hooks.pop(key)
         yield
+
+
+def _is_compiled() -> bool:
+    """Compiled autograd would take our hook into its graph."""
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def keep_thread_state() -> None:

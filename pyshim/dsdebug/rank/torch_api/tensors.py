@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from types import MemberDescriptorType
 from typing import Any
 
 from dsdebug.rank.values.figures import bracketed
@@ -64,6 +64,8 @@ def contents(tensor: Any) -> Contents:
     """Inside `undisturbed`, as is all that follows."""
     if type(tensor).__torch_dispatch__ is not torch().Tensor.__torch_dispatch__:
         return _of_subclass(tensor)
+    if derives_from(type(tensor), "torch.nn.parameter", "UninitializedTensorMixin"):
+        return Contents(dtype_name(tensor), ("?",), str(tensor.device), remarks=("not initialized yet",))
     if tensor.is_nested:
         return _of_nested(tensor)
     bare = Contents(dtype_name(tensor), tuple(tensor.shape), str(tensor.device))
@@ -132,7 +134,7 @@ def _of_nested(tensor: Any) -> Contents:
 
 def _of_subclass(tensor: Any) -> Contents:
     """Its operations are Python code that may do anything, a collective included. We run none of them."""
-    own, name = vars(tensor), type(tensor).__name__
+    own, name = stored_attributes(tensor), type(tensor).__name__
     if "_offsets" in own and "_values" in own:
         packed = contents(own["_values"])
         shape = tuple(size if isinstance(size, int) else "*" for size in own["_size"])
@@ -155,6 +157,17 @@ def _of_subclass(tensor: Any) -> Contents:
     return Contents(dtype_name(tensor), shape, str(tensor.device), remarks=unread, inner=inner_tensors)
 
 
+def stored_attributes(value: Any) -> dict[str, Any]:
+    """Those in its dictionary and in its slots: no property runs."""
+    found = dict(vars(value))
+    for base in type(value).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(member, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    found[name] = member.__get__(value)
+    return found
+
+
 def gradient(tensor: Any) -> Any:
     """Asking any other tensor for it draws a warning."""
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
@@ -162,9 +175,7 @@ def gradient(tensor: Any) -> Any:
 
 def traits(tensor: Any) -> dict[str, Any]:
     found = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in ("shape", "dtype", "device", "requires_grad", "grad_fn"):
-            with contextlib.suppress(RuntimeError, TypeError):  # Not every kind has every one.
-                found[name] = getattr(tensor, name)
+    for name in ("shape", "dtype", "device", "requires_grad", "grad_fn"):
+        with contextlib.suppress(RuntimeError, TypeError):  # Not every kind has every one.
+            found[name] = getattr(tensor, name)
     return found

@@ -35,9 +35,9 @@ class Holdings:
 
     def after(self, owned: Owned) -> list[Owned]:
         """The other parameters, starting with the next in the model's order."""
-        everything = list(self._by_key.values())
-        index = everything.index(owned)
-        return everything[index + 1 :] + everything[:index]
+        keys = list(self._by_key)
+        index = keys.index(owned.key) if owned.key in self._by_key else len(keys)
+        return [self._by_key[key] for key in keys[index + 1 :] + keys[:index]]
 
     def answer(self, request: Json) -> Json:
         """By key: where its shard stands, with its figures or with the values in some spans."""

@@ -20,9 +20,10 @@ class Source(Protocol):
 
 
 class Local:
-    def __init__(self, tensor: Any, remarks: tuple[str, ...] = ()) -> None:
+    def __init__(self, tensor: Any, remarks: tuple[str, ...] = (), *, is_part: bool = False) -> None:
         self.contents = tensors.contents(tensor)
         self._remarks = self.contents.remarks + remarks
+        self._is_part = is_part or self.contents.is_part
 
     def summary(self, seconds: float) -> Summary:
         held, deadline = self.contents, time.monotonic() + seconds
@@ -31,7 +32,7 @@ class Local:
             figures = merged(scanning.scan(part, deadline) for part in held.parts)
         except (RuntimeError, TypeError) as error:  # A dtype with no arithmetic, or a device in trouble.
             figures, size, remarks = Figures(), 0, (*remarks, f"not read: {first_line(error)}")
-        return Summary(held.dtype, held.shape, held.device, figures, size, remarks, held.is_part)
+        return Summary(held.dtype, held.shape, held.device, figures, size, remarks, self._is_part)
 
     def read(self, spans: Sequence[Span]) -> list[list[Any]]:
         return [scanning.read(self.contents.parts[0], *span) for span in spans]

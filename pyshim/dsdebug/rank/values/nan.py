@@ -104,7 +104,7 @@ def _local_gradients(engine: Any) -> dict[str, Any]:
             shard = shards.shard(owned[name], shards.GRADIENT) if name in owned else None
         except shards.AbsentError:
             shard = None
-        gradient = shard.values if shard else None if name in owned else parameter.grad
+        gradient = shard.values if shard else parameter.grad
         if gradient is not None:
             found[name] = gradient
     return found

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from dsdebug.rank.deepspeed_api import state
-from dsdebug.rank.torch_api import modules
+from dsdebug.rank.torch_api import modules, tensors
 from dsdebug.rank.values.figures import number
 from dsdebug.rank.values.rows import Branch, Row, Text, attribute
 
@@ -35,7 +35,7 @@ def text(value: Any) -> str | None:
 
 
 def rows(value: Any) -> list[Row]:
-    kind, own = type(value), dict(vars(value))
+    kind, own = type(value), tensors.stored_attributes(value)
     found = _engine_rows(value) if state.is_engine_type(kind) else []
     if modules.is_module_type(kind):
         held = dict(item for name in modules.TABLES for item in modules.table(value, name))

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from dsdebug.rank.deepspeed_api.shards import Owned
 from dsdebug.rank.torch_api import scanning, tensors
 from dsdebug.rank.values import pages, zero
 from dsdebug.rank.values.budget import Budget
-from dsdebug.rank.values.figures import Summary, bracketed, line, position
+from dsdebug.rank.values.figures import bracketed, line, position
 from dsdebug.rank.values.local import Local, Source, first_line
 from dsdebug.rank.values.rows import Branch, Row, Text, attribute
 
@@ -49,7 +48,7 @@ class TensorView(threading.local):
                 rows += self._zero_rows(owned)
                 if owned.is_partitioned:
                     traits[0] = Row("shape", tensor.ds_shape, ".ds_shape")
-        if own := vars(tensor):
+        if own := tensors.stored_attributes(tensor):
             attributes = Branch(
                 f"{len(own)} more", lambda: [attribute(*item) for item in sorted(own.items())]
             )
@@ -86,17 +85,12 @@ class TensorView(threading.local):
         if reason is None:
             return Row(aspect, self._branch(source))
         if aspect == shards.GRADIENT and (own := shards.unreduced_gradient(owned.parameter)) is not None:
-            return Row(aspect, self._branch(_Unreduced(own, zero.gradient_remarks(owned))))
+            remarks = ("this rank's own, not yet averaged", *zero.gradient_remarks(owned))
+            return Row(aspect, self._branch(Local(own, remarks, is_part=True)))
         return Row(aspect, Text(f"none: {reason}"))
 
     def _branch(self, source: Source) -> Branch:
         return Branch(line(source.summary(self._budget.seconds())), partial(_open, source))
-
-
-class _Unreduced(Local):
-    def summary(self, seconds: float) -> Summary:
-        own = super().summary(seconds)
-        return replace(own, remarks=("this rank's own, not yet averaged", *own.remarks), is_part=True)
 
 
 def _open(source: Source) -> list[Row]:
