@@ -9,7 +9,7 @@ from dsdebug.errors import UserError
 from dsdebug.job import client
 from dsdebug.job.client import Host
 from dsdebug.job.following import Follower
-from dsdebug.job.parts import missing_ranks
+from dsdebug.job.parts import has_live_rank, missing_ranks
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.remote import Target, named_targets, targets_of
 from dsdebug.rankset import name_ranks
@@ -58,6 +58,7 @@ class Hosts:
             while self._group.hosts:
                 self._follower.follow(self._targets())
                 self._tell_coverage()
+                self._end_with_launcher()
                 await asyncio.sleep(_REVIEW_SECONDS)
                 await asyncio.gather(*map(self._refresh, self._group.hosts))
         finally:
@@ -109,6 +110,13 @@ class Hosts:
     async def _refresh(self, host: Host) -> None:
         with contextlib.suppress(CallError, asyncio.TimeoutError):
             host.about = await asyncio.wait_for(host.peer.call("describe"), 4 * _REVIEW_SECONDS)
+
+    def _end_with_launcher(self) -> None:
+        """The other supervisors linger for a while, which the session need not wait for."""
+        if self._group.status is not None:
+            for host in list(self._group.hosts):
+                if host.about["ranks"] and not has_live_rank([host.about]):
+                    host.peer.handlers["ended"](status=None)
 
     def _tell_coverage(self) -> None:
         """A supervisor must itself ask the others for patience, if this debugger has not reached them."""

@@ -164,11 +164,17 @@ class Fleet:
                     host.about = await peer.call("describe")
         finally:
             job.links.remove(host)
+            if not self._is_ending:
+                peer.notify("untie")
 
     def _add(self, peer: Peer, tie: _Tie) -> None:
         self._ties[peer] = tie
         self._untied_at = math.inf if tie.is_lifeline else self._untied_at
-        peer.handlers = {**peer.handlers, "pause": partial(self._on_pause, tie)}
+        peer.handlers = {
+            **peer.handlers,
+            "pause": partial(self._on_pause, tie),
+            "untie": partial(setattr, tie, "is_lifeline", False),
+        }
         peer.closed.add_done_callback(lambda _: self._remove(peer))
 
     def _remove(self, peer: Peer) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from dsdebug.errors import UserError
 from dsdebug.job.client import Host
-from dsdebug.job.parts import belongs, is_whole
+from dsdebug.job.parts import belongs, has_live_rank, is_whole
 from dsdebug.job.protocol import Json
 from dsdebug.job.remote import Target
 from dsdebug.job.route import same_name
@@ -44,12 +44,11 @@ class Follower:
 
     def _is_wanted(self, target: Target) -> bool:
         parts = self._known()
-        lives = any(rank["state"] not in ("exited", "failed") for part in parts for rank in part["ranks"])
         is_known = any(
             part["instance"] in self._instances.get(target, ()) or same_name(target.host or "", part["host"])
             for part in parts
         )
-        return bool(parts) and not is_known and not (lives and is_whole(parts))
+        return bool(parts) and not is_known and not (has_live_rank(parts) and is_whole(parts))
 
     async def _follow(self, target: Target) -> None:
         retries = iter(_RETRY_SECONDS)

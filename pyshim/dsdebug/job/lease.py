@@ -29,6 +29,7 @@ class Lease:
         self._job = job
         self._holder: _Holder | None = None
         self._patient = False
+        self.paused_elsewhere = False  # On another host of the job.
         self._hold_deadline: float | None = None
         self.start_released = not job.ticket.wait
         job.observers.append(self._process_changed)
@@ -124,7 +125,7 @@ class Lease:
         # Tracepoints stop a rank for a moment only, and nobody watches over them.
         interactive = bool(settings and settings["interactive"])
         patient = interactive or (settings is None and self._job.is_paused)
-        patient = patient or any(process.hold for process in self._job.live)
+        patient = patient or self.paused_elsewhere or any(process.hold for process in self._job.live)
         if patient != self._patient:
             self._patient = patient
             self._tell_all("patience", patient=patient)

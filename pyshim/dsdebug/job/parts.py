@@ -25,6 +25,10 @@ def is_whole(parts: Sequence[Json]) -> bool:
     return world_size(parts) is not None and not missing_ranks(parts)
 
 
+def has_live_rank(parts: Iterable[Json]) -> bool:
+    return any(rank["state"] not in ("exited", "failed") for part in parts for rank in part["ranks"])
+
+
 def belongs(part: Json, job: Sequence[Json]) -> bool:
     """A launch of ours gives all hosts one id. One launch on each host gives each its own id, and then
     the ranks' meeting point tells."""
