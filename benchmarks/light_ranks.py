@@ -107,7 +107,7 @@ def supervisor(folder: Path) -> None:
         seconds = timed(lambda: job.expect("done", 2))
         after = process.memory_info().rss
         print(
-            f"supervisor, 1 GB of output in {seconds:.1f} s: {before / 1e6:.1f} MB before, {after / 1e6:.1f} after"
+            f"supervisor, 1 GB of output in {seconds:.1f} s: from {before / 1e6:.1f} to {after / 1e6:.1f} MB"
         )
 
 

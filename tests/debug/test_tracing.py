@@ -90,3 +90,61 @@ def test_a_breakpoint_added_in_a_running_loop_hits_and_the_tracer_goes_with_it(d
     session.resume()
     session.expect_output("main False", 2)
     session.expect_output("other False", 2)
+
+
+def test_a_breakpoint_added_in_a_loop_that_an_import_is_running_hits(editor, write, library):
+    spin = """
+        import time
+
+        def spin():
+            print("spinning")
+            while True:
+                time.sleep(0.01)  # @loop
+
+        spin()
+    """
+    work = write("work.py", spin)
+    script = write("train.py", "import work\nprint('never')  # @end\n")
+    session = launch(editor, script, library)
+    session.break_at(script, "@end")
+    session.start().expect_output("spinning")
+    session.break_at(work, "@loop")
+    assert session.locations(1) == {0: "@loop"}
+
+
+@pytest.mark.deepspeed
+def test_the_engine_runs_untraced_only_while_no_breakpoint_is_in_its_reach(debug):
+    source = """
+        import sys
+        import deepspeed, torch
+
+        class Model(torch.nn.Linear):
+            def forward(self, inputs):
+                seen.append(bool(sys.gettrace()))
+                return super().forward(inputs).sum()  # @forward
+
+        def main():
+            model = Model(2, 2)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            config = {"train_batch_size": 1}
+            engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+            for step in range(3):
+                loss = engine(torch.ones(2))  # @call
+                engine.backward(loss)
+                engine.step()  # @step
+
+        seen = []
+        main()
+    """
+    session = debug(source, ranks=1, break_at="@step")
+    assert session.locations(1) == {0: "@step"}
+    assert session.evaluate("seen") == "[False]"
+    session.break_at(session.script, "@forward")
+    session.resume()
+    assert session.locations(1) == {0: "@forward"}
+    session.break_at(session.script, "@call")
+    session.resume()
+    assert session.locations(1) == {0: "@call"}
+    session.move("stepIn")
+    session.wait_for_stops(1)
+    assert session.frames(0)[0]["name"] == "forward"

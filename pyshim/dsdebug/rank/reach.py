@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from dsdebug.job.protocol import Json
 from dsdebug.rank.stacks import outward
 
 _MODULE = "<module>"
+_CALLED_BY_TORCH = {"forward", "backward", "__call__"}
 _TRACED_FILTERS = {"raised", "userUnhandled"}
 
 real_path = lru_cache(maxsize=None)(os.path.realpath)
@@ -71,9 +72,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def running_under(frame: FrameType | None) -> dict[Site, int]:
+def running_under(frame: FrameType, files: Container[str] | None = None) -> dict[Site, int]:
     """The code on a stack, each with the line that it has come to."""
-    return {site_of(outer.f_code): outer.f_lineno for outer in outward(frame)}
+    frames = (
+        outer for outer in outward(frame) if files is None or real_path(outer.f_code.co_filename) in files
+    )
+    return {site_of(outer.f_code): outer.f_lineno for outer in frames}
 
 
 def site_of(code: CodeType) -> Site:
@@ -89,10 +93,14 @@ def loaded_files(sites: set[Site]) -> set[str]:
     return {real_path(path) for path in paths if isinstance(path, str) and os.path.basename(path) in names}
 
 
-def import_could_reach(sites: set[Site], running: Mapping[Site, int], loaded: Container[str]) -> bool:
-    """Whether a breakpoint is in a function that exists by now, and that is not running already."""
+def call_could_reach(sites: set[Site], caller: FrameType, loaded: Container[str]) -> bool:
+    """Whether a breakpoint is in a function that exists by now, other than those that made this call.
+
+    A library does not call the training loop that called it. It may well call another model's `forward`.
+    """
+    running = running_under(caller, {site.path for site in sites})
     for site in sites:
-        if site.function != _MODULE and site not in running:
+        if site.function != _MODULE and (site not in running or site.function in _CALLED_BY_TORCH):
             module_line = running.get(Site(site.path, _MODULE, 1))
             if site.path in loaded if module_line is None else site.first_line < module_line:
                 return True

@@ -3,18 +3,30 @@
 import builtins
 import runpy
 import sys
+from dataclasses import dataclass
 from importlib import _bootstrap_external
 from threading import get_ident
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from dsdebug.rank import reach
 from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING
+from dsdebug.rank.deepspeed_api.engines import ENGINE, training_methods
 from dsdebug.rank.threads import MainThreadCall, hidden_idents, main_ident
+from dsdebug.rank.values.patches import Patch
 
 # These run each module's code. A global named `exec` in them comes before the builtin.
 _MODULE_RUNNERS = (_bootstrap_external, runpy)
+
+
+@dataclass
+class _Stretch:
+    """An import, or a call of the engine. It runs untraced if no breakpoint can be reached from it."""
+
+    path: str  # The module's.
+    caller: FrameType
+    may_reach: bool | None = None
 
 
 class Tracing:
@@ -28,14 +40,16 @@ class Tracing:
         self._everywhere = False
         self._wanted = False
         self._main_is_traced = False
-        self._importing: list[str] = []
-        self._could_be_called: bool | None = None
+        self._stretches: list[_Stretch] = []
+        self._engine_calls = Patch(ENGINE, training_methods, self._run_engine_call)
         self._sync_main = MainThreadCall(self._sync)
 
     def set_breakpoints(self, sites: set[reach.Site]) -> None:
-        self._sites, self._files, self._could_be_called = sites, {site.path for site in sites}, None
         if sites and not USES_MONITORING:
             self._loaded |= reach.loaded_files(sites)
+        self._sites, self._files = sites, {site.path for site in sites}
+        self._forget_verdicts()
+        self._engine_calls.want(bool(sites) and not USES_MONITORING)
 
     def update(self, *, everywhere: bool) -> None:
         """`everywhere`: a step, a pause or a breakpoint with no known place could stop on any line."""
@@ -57,14 +71,14 @@ class Tracing:
 
     def _watch_modules(self, watching: bool) -> None:
         def run_module(code: CodeType, *namespaces: Any) -> None:
+            self._loaded.add(path := reach.real_path(code.co_filename))
             if get_ident() != main_ident():
-                self._loaded.add(reach.real_path(code.co_filename))
                 return builtins.exec(code, *namespaces)
-            self._enter_module(reach.real_path(code.co_filename))
+            self._enter(_Stretch(path, sys._getframe(1)))
             try:
                 return builtins.exec(code, *namespaces)
             finally:
-                self._leave_module()
+                self._leave()
 
         # So named, the frame is left out of tracebacks and of warnings' stack levels, as importlib's are.
         run_module.__code__ = run_module.__code__.replace(
@@ -76,17 +90,30 @@ class Tracing:
             else:
                 vars(runner).pop("exec", None)
 
-    def _enter_module(self, path: str) -> None:
-        if not self._importing or self._importing[-1] in self._files:
-            self._could_be_called = None  # Code with breakpoints has run since we last looked.
-        self._importing.append(path)
-        self._loaded.add(path)
+    def _run_engine_call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() != main_ident():
+            return original(*args, **kwargs)
+        self._enter(_Stretch("", sys._getframe(1)))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._leave()
+
+    def _enter(self, stretch: _Stretch) -> None:
+        outer = self._stretches[-1] if self._stretches else None
+        if outer and outer.may_reach is False and outer.path not in self._files:
+            stretch.may_reach = False
+        self._stretches.append(stretch)
         self._sync()
 
-    def _leave_module(self) -> None:
-        if self._importing.pop() in self._files:
-            self._could_be_called = None
+    def _leave(self) -> None:
+        if self._stretches.pop().path in self._files:
+            self._forget_verdicts()  # Its functions exist now.
         self._sync()
+
+    def _forget_verdicts(self) -> None:
+        for stretch in self._stretches.copy():
+            stretch.may_reach = None
 
     def _sync(self) -> None:
         traced = self._wanted and (self._everywhere or self._may_reach_breakpoint())
@@ -95,9 +122,11 @@ class Tracing:
             self._engine.trace_this_thread(traced)
 
     def _may_reach_breakpoint(self) -> bool:
-        if not self._importing or self._importing[-1] in self._files:
+        if not self._stretches or (stretch := self._stretches[-1]).path in self._files:
             return True
-        if self._could_be_called is None:
-            running = reach.running_under(sys._getframe())
-            self._could_be_called = reach.import_could_reach(self._sites, running, self._loaded)
-        return self._could_be_called
+        if stretch.may_reach is None:
+            sites = self._sites
+            stretch.may_reach = reach.call_could_reach(sites, stretch.caller, self._loaded)
+            if sites is not self._sites:  # They changed while we looked.
+                stretch.may_reach = True
+        return stretch.may_reach

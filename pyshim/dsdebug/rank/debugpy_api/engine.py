@@ -8,6 +8,7 @@ import json
 import sys
 import threading
 import time
+from _queue import SimpleQueue  # The program may have a queue.py of its own.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -44,7 +45,7 @@ class _Wakeup:
     """Stands in for an Event. pydevd clears that after it wakes, and so sleeps through the next command."""
 
     def __init__(self) -> None:
-        self._tokens = import_module("queue").SimpleQueue()
+        self._tokens = SimpleQueue[None]()
 
     def set(self) -> None:
         self._tokens.put(None)

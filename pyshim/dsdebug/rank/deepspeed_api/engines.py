@@ -29,6 +29,11 @@ def watch_engines(module: Any) -> None:
     module.DeepSpeedEngine.__init__ = init
 
 
+def training_methods(module: Any) -> list[tuple[Any, str]]:
+    """Where nearly all of a job's Python runs."""
+    return [(module.DeepSpeedEngine, name) for name in ("__init__", "forward", "backward", "step")]
+
+
 def numbered_engines() -> dict[int, Any]:
     """By the order in which they were made, which is the same on every rank."""
     return {serial: engine for serial, held in _engines.copy().items() if (engine := held()) is not None}
