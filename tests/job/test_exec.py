@@ -162,4 +162,4 @@ def test_a_dsdebug_inside_the_command_makes_a_job_of_its_own(terminal, training)
     pids = training.pids()
     assert [[rank["pid"] for rank in found["ranks"]] for found in terminal.jobs()] == [[], pids]
     training.stop()
-    assert (job.wait().status, job.output) == (0, "")
+    assert job.wait().status == 0

@@ -1,11 +1,13 @@
 """The real launchers under `dsdebug exec`: their ranks, and nothing else, join the job."""
 
+import glob
 import os
+import re
 import shutil
 
 import pytest
 
-from support.jobs import free_ports
+from support.jobs import DSDEBUG, EXAMPLES, free_ports
 from support.packages import require
 from support.training import LOOP
 from support.waiting import eventually
@@ -96,6 +98,25 @@ if __name__ == "__main__":
     stop_both(editor, training).request("disconnect")
     training.stop()
     assert (job.wait().status, job.output) == (0, "")
+
+
+@pytest.mark.deepspeed
+def test_real_training_gives_the_same_losses_as_without_us(terminal):
+    def losses(*prefix):
+        port = free_ports()
+        words = ["--nproc-per-node=2", f"--master-port={port}", "train.py", "--deepspeed", "zero3.json"]
+        job = terminal.spawn(*prefix, "torchrun", *words, cwd=EXAMPLES).wait(SLOW_START_SECONDS)
+        left = lambda: glob.glob(f"/dev/shm/deepspeed_*_{port}_*")  # noqa: E731
+        if prefix:
+            eventually(lambda: not left())
+        for path in left():
+            os.remove(path)
+        assert job.status == 0, job.output
+        return dict(re.findall(r"rank (\d) final loss ([\d.]+)", job.stdout))
+
+    plain = losses()
+    assert len(plain) == 2
+    assert losses(*DSDEBUG, "exec", "--") == plain
 
 
 def test_mpiruns_ranks_join(terminal, training, editor):

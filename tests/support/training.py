@@ -10,7 +10,7 @@ from textwrap import dedent
 
 import psutil
 
-from support.jobs import Running
+from support.jobs import PYTHON, Running
 from support.waiting import eventually
 
 # Each rank notes its pid and its latest step in files, and ends once the file `stop` exists.
@@ -34,7 +34,7 @@ def train(each_step=lambda step: None):
         time.sleep(0.02)
 """
 # Starts two ranks as the simplest of launchers does.
-TWO_RANKS = "for r in 0 1; do RANK=$r WORLD_SIZE=2 python train.py & done; wait"
+TWO_RANKS = f'for r in 0 1; do RANK=$r WORLD_SIZE=2 "{PYTHON}" train.py & done; wait'
 
 
 class Training:

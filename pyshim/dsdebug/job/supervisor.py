@@ -49,6 +49,8 @@ class Supervisor:
             yield
         finally:
             watching.cancel()
+            if not self.job.live:
+                self._remove_shared_memory()
             registry.remove(self.job.folder)
             await self.server.close()
 
@@ -91,7 +93,7 @@ class Supervisor:
     async def _run_to_end(self, children: Children, launcher: Peer) -> int:
         if self._ending:
             await self._ending.wait(partial(_hear_signals, launcher), self.server.fleet.end_everywhere)
-            remove_shared_memory(filter(None, map(_meeting_point, self.job.processes.values())))
+            self._remove_shared_memory()
             await self._ending.drain_output()
             return await self.reporter.conclude(children.statuses, self._ending.cause)
         while children.running:
@@ -104,6 +106,9 @@ class Supervisor:
         number, when = self._last_signal
         cause = number if time.monotonic() - when < 2 * GRACE_SECONDS else None
         return await self.reporter.conclude(children.statuses, cause)
+
+    def _remove_shared_memory(self) -> None:
+        remove_shared_memory(filter(None, map(_meeting_point, self.job.processes.values())))
 
     def _has_background_work(self) -> bool:
         return bool(self.job.live) or not all(map(is_tunnel, linux.descendants(os.getpid())))
