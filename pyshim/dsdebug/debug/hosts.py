@@ -11,7 +11,7 @@ from dsdebug.job.client import Host
 from dsdebug.job.following import Follower
 from dsdebug.job.parts import has_live_rank, missing_ranks
 from dsdebug.job.protocol import CallError, Json
-from dsdebug.job.remote import Target, named_targets, targets_of
+from dsdebug.job.remote import Target, first_ways, named_targets, targets_of
 from dsdebug.rankset import name_ranks
 
 _REVIEW_SECONDS = 0.25
@@ -69,7 +69,7 @@ class Hosts:
         parts = self._parts()
         if (
             (missing := missing_ranks(parts))
-            and all(part["has_met"] for part in parts)
+            and any(part["has_met"] for part in parts)
             and not self._targets()
         ):
             return (
@@ -85,9 +85,8 @@ class Hosts:
         runtime = self._known[0].about["runtime"] if self._known else None
         targets = named_targets(self._named, self._via, runtime) if self._named else []
         for host in self._known:
-            learnt = targets_of(host.about, self._via, is_far=host.is_far)
-            targets += [target for target in learnt if target.host not in self._named]
-        return targets
+            targets += targets_of(host.about, self._via, is_far=host.is_far)
+        return first_ways(targets)
 
     async def _attach(self, host: Host) -> None:
         self._known.append(host)
@@ -128,4 +127,4 @@ class Hosts:
 
     def _say_problem(self, text: str) -> None:
         waits = any(part["starts_waiting"] for part in self._parts()) and text.startswith("cannot")
-        self._say(f"{text} Its ranks wait for a debugger until it can be reached." if waits else text)
+        self._say(f"{text} Any ranks that wait there for a debugger go on waiting." if waits else text)

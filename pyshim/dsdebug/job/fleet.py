@@ -20,7 +20,6 @@ from dsdebug.job.children import until
 from dsdebug.job.client import Host
 from dsdebug.job.ending import SHORT_GRACE_SECONDS, remove_shared_memory
 from dsdebug.job.following import Follower
-from dsdebug.job.heartbeat import SILENT
 from dsdebug.job.lease import Lease, attach_advice
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
@@ -28,7 +27,7 @@ from dsdebug.job.remote import own_part, targets_of
 from dsdebug.job.state import Job, Process
 
 _TICK_SECONDS = 0.25
-# How long a launcher has to tie up again, after a relay was killed, before it counts as dead.
+# How long a supervisor stays for a launcher whose tie has broken.
 _RETIE_SECONDS = 10.0
 _UNATTENDED_SECONDS = 5.0
 
@@ -36,7 +35,7 @@ _UNATTENDED_SECONDS = 5.0
 @dataclass
 class _Tie:
     is_ours: bool  # We made it.
-    is_lifeline: bool = False  # The job's launcher is at the other end.
+    to_launcher: bool = False
     paused: bool = False
     waiting: bool = False
     told: tuple[bool, bool] = (False, False)
@@ -51,7 +50,7 @@ class Fleet:
         self.is_home = False  # The job was launched here.
         self._leads = False
         self._is_ending = False
-        self._untied_at = math.inf
+        self._untied_at = -math.inf
         self._waiting_since = math.inf
         self._paused_since = math.inf
         self._has_spoken = False
@@ -66,12 +65,11 @@ class Fleet:
     @property
     def is_needed(self) -> bool:
         """The launcher will want to know how the ranks here ended."""
-        awaits_retie = time.monotonic() - _RETIE_SECONDS < self._untied_at < math.inf
-        return self._has_lifeline or awaits_retie
+        return self._has_launcher or time.monotonic() - self._untied_at < _RETIE_SECONDS
 
     @property
-    def _has_lifeline(self) -> bool:
-        return any(tie.is_lifeline for tie in self._ties.values())
+    def _has_launcher(self) -> bool:
+        return any(tie.to_launcher for tie in self._ties.values())
 
     async def run(self, on_tick: Callable[[], None]) -> None:
         job, ticket = self._job, self._job.ticket
@@ -99,7 +97,7 @@ class Fleet:
         self._debugger_has_all = has_all
 
     def accept_tie(self, peer: Peer, launched: str | None) -> None:
-        self._add(peer, _Tie(is_ours=False, is_lifeline=launched == self._job.ticket.job))
+        self._add(peer, _Tie(is_ours=False, to_launcher=launched == self._job.ticket.job))
 
     async def end_everywhere(self, is_time_up: Callable[[], bool]) -> None:
         """Ends the ranks that a launcher started by logging in, which are no descendants of ours."""
@@ -141,7 +139,7 @@ class Fleet:
     def _review_ties(self) -> None:
         job, now = self._job, time.monotonic()
         paused = [p.rank for p in job.live if p.hold or (p.stops and not self._debugger_has_all)]
-        is_covered = self._has_lifeline or any(tie.paused for tie in self._ties.values() if not tie.is_ours)
+        is_covered = self._has_launcher or any(tie.paused for tie in self._ties.values() if not tie.is_ours)
         self._paused_since = min(self._paused_since, now) if paused else math.inf
         # When all ranks raise at once, the lowest speaks first, and that spares the others the trouble.
         is_due = bool(paused) and now - self._paused_since >= min(min(paused) * 0.1, 10)
@@ -169,17 +167,15 @@ class Fleet:
 
     def _add(self, peer: Peer, tie: _Tie) -> None:
         self._ties[peer] = tie
-        self._untied_at = math.inf if tie.is_lifeline else self._untied_at
         peer.handlers = {
             **peer.handlers,
             "pause": partial(self._on_pause, tie),
-            "untie": partial(setattr, tie, "is_lifeline", False),
+            "untie": partial(setattr, tie, "to_launcher", False),
         }
         peer.closed.add_done_callback(lambda _: self._remove(peer))
 
     def _remove(self, peer: Peer) -> None:
-        # Silence says nothing of the launcher, and a network's bad minute must not end a job.
-        if self._ties.pop(peer).is_lifeline and peer.problem != SILENT and not self._has_lifeline:
+        if self._ties.pop(peer).to_launcher:
             self._untied_at = time.monotonic()
 
     def _on_pause(self, tie: _Tie, paused: bool, waiting: bool) -> None:
@@ -204,7 +200,7 @@ class Fleet:
     async def _look_after_ranks(self) -> None:
         """On a host where the job was not launched."""
         job, now = self._job, time.monotonic()
-        is_unattended = not self._has_lifeline and any(rank.awaits_debugger for rank in job.ranks)
+        is_unattended = not self._has_launcher and any(rank.awaits_debugger for rank in job.ranks)
         self._waiting_since = min(self._waiting_since, now) if is_unattended else math.inf
         if now - self._waiting_since > _UNATTENDED_SECONDS and not self._has_spoken:
             self._has_spoken = job.ticket.listen is None
@@ -213,11 +209,12 @@ class Fleet:
                     f"dsdebug: the ranks on {job.host} wait for a debugger, and none has reached them.\n"
                     f'{attach_advice(job)}\n  From another host, give "hosts" and "via" too.'
                 )
-        if not job.ticket.owned or self._has_lifeline:
+        # A broken tie alone ends nothing: a network's bad minute must not cost a run.
+        if not job.ticket.owned or self._has_launcher:
             return
         if not job.live:
             self._remove_shared_memory()
-        elif self._is_ending or now - self._untied_at > _RETIE_SECONDS or all(map(_is_cut_off, job.live)):
+        elif self._is_ending or all(map(_is_cut_off, job.live)):
             await self.end_ranks(SHORT_GRACE_SECONDS)
 
     def _remove_shared_memory(self) -> None:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 
 from dsdebug.errors import UserError
+from dsdebug.install import PACKAGE_FOLDER
 from dsdebug.job.client import Host
 from dsdebug.job.parts import belongs, has_live_rank, is_whole
 from dsdebug.job.protocol import Json
@@ -14,8 +15,10 @@ from dsdebug.job.tunnel import Tunnel
 
 _FIRST_LOOK_SECONDS = 0.1
 _LAST_LOOK_SECONDS = 1.0
-# Few, since a host may lock out whoever keeps failing to log in.
+# Rare, since a host may lock out whoever keeps failing to log in.
 _RETRY_SECONDS = (2, 10, 30, 120)
+_LATER_RETRY_SECONDS = 600
+_ABSENT_SECONDS = 10.0
 
 
 class Follower:
@@ -61,16 +64,21 @@ class Follower:
                 await asyncio.sleep(_LAST_LOOK_SECONDS / 2)
             except UserError as error:
                 self._say_once(str(error))
-                if (seconds := next(retries, None)) is None:
-                    return
-                await asyncio.sleep(seconds)
+                await asyncio.sleep(next(retries, _LATER_RETRY_SECONDS))
 
     async def _arrival(self, target: Target) -> Host | None:
         tunnel = await target.dig(self._known()[0]["id"])
-        host, pause = None, _FIRST_LOOK_SECONDS
+        host, pause, absent = None, _FIRST_LOOK_SECONDS, 0.0
         try:
             while self._is_wanted(target) and not (host := await self._look(target, tunnel)):
                 await asyncio.sleep(pause := min(pause * 1.05, _LAST_LOOK_SECONDS))
+                # Once ranks have met, all have started.
+                met = [part for part in self._known() if part["has_met"]]
+                if (absent := absent + pause if has_live_rank(met) else 0) > _ABSENT_SECONDS:
+                    self._say_once(
+                        f"no rank has joined the job on {tunnel.name}. Its ranks need dsdebug at "
+                        f"{PACKAGE_FOLDER}, and the launch's variables whose names start with PYTHON."
+                    )
         finally:
             if host is None:
                 tunnel.close()

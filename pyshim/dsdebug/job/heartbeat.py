@@ -6,7 +6,6 @@ import os
 from dsdebug.errors import UserError
 
 LIMIT_VARIABLE = "DSDEBUG_LINK_TIMEOUT"
-SILENT = "the link fell silent"
 _BEATS_PER_LIMIT = 10
 _DEFAULT_LIMIT = 20.0
 

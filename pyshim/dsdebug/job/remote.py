@@ -55,6 +55,14 @@ def targets_of(part: Json, via: Sequence[str] = (), *, is_far: bool = False) -> 
     return [Target(way, name, part["runtime"]) for name in others][: route.MAX_HOSTS]
 
 
+def first_ways(targets: Iterable[Target]) -> list[Target]:
+    """One way to each host. The user's comes first, and then that of the launch."""
+    ways: dict[str | None, Target] = {}
+    for target in targets:
+        ways.setdefault(target.host, target)
+    return list(ways.values())
+
+
 class _Search:
     """One look at each target. It owns the tunnels until they are opened."""
 
@@ -79,7 +87,7 @@ class _Search:
         return group_parts([first, *self.parts])[0]
 
     async def look(self, targets: Iterable[Target]) -> None:
-        targets = list(dict.fromkeys(targets))
+        targets = first_ways(targets)
         self._tried += targets
         # In the order given, whichever answers first.
         for parts, problems in await asyncio.gather(*map(self._look_at, targets)):
@@ -94,7 +102,7 @@ class _Search:
             for job in jobs
             if not is_whole(job)
             for part in job
-            for target in dict.fromkeys(targets_of(part, via, is_far=part["instance"] not in self._local))
+            for target in targets_of(part, via, is_far=part["instance"] not in self._local)
             if target not in self._tried
             and not any(route.same_name(target.host or "", name) for name in known)
         )
@@ -212,6 +220,7 @@ def own_part(job: Job) -> Json:
         "via": job.via,
         "runtime": job.ticket.runtime,
         "rendezvous": next(filter(None, (rank.facts.get("rendezvous") for rank in live_first)), None),
+        "has_met": any(rank.facts.get("met") for rank in job.ranks),
         "ranks": [rank.describe() for rank in job.ranks],
     }
 

@@ -11,7 +11,7 @@ from dsdebug.job import linux, registry, relay
 from dsdebug.job.agents import AgentConnection, admit, demote_wrapper
 from dsdebug.job.ending import SHORT_GRACE_SECONDS
 from dsdebug.job.fleet import Fleet
-from dsdebug.job.heartbeat import SILENT, Silence
+from dsdebug.job.heartbeat import Silence
 from dsdebug.job.lease import Lease, attach_advice
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, VERSION, CallError, Json
@@ -137,7 +137,6 @@ class Server:
         silence, transport = self._silences[peer], self._peers[peer]
         while not await silence.is_too_long():
             pass
-        peer.problem = SILENT
         transport.abort()
 
     def _attach(self, peer: Peer, name: str, take_over: bool) -> None:
@@ -153,7 +152,6 @@ class Server:
             "waiting": self.fleet.is_waiting_elsewhere
             or any(process.hold or process.awaits_debugger for process in job.live),
             "starts_waiting": job.ticket.wait,
-            "has_met": all(rank.facts.get("met") for rank in job.ranks),
         }
 
     async def _pulses(self) -> list[Json]:

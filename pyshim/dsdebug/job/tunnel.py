@@ -14,7 +14,7 @@ from dsdebug import __version__
 from dsdebug.errors import UserError
 from dsdebug.job import linux, relay, route
 from dsdebug.job.client import Host, greet
-from dsdebug.job.heartbeat import SILENT, Silence, silence_limit
+from dsdebug.job.heartbeat import Silence, silence_limit
 from dsdebug.job.parts import is_part
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, VERSION, Json
@@ -196,7 +196,7 @@ class Tunnel:
         while True:
             peer.call("beat", seconds=self._seconds).add_done_callback(on_answer)
             if await silence.is_too_long():
-                peer.problem = f"{SILENT} for {self._seconds:g} s"
+                peer.problem = f"the link fell silent for {self._seconds:g} s"
                 self.close()
                 return
 

@@ -119,7 +119,8 @@ class Session:
     async def _launch(self, arguments: Json) -> None:
         self._begin(arguments)
         request, console = config.launch_request(arguments), config.read_console(arguments)
-        request["options"][:0] = route_flags(*read_route(arguments))
+        route = read_route(arguments)
+        request["options"][:0] = route_flags(*route)
         env_file = config.env_file(arguments, arguments.get("workspaceFolder") or "")
         if env_file and not os.path.exists(env_file):
             self._channel.say(f'the "envFile" {env_file} does not exist, so the job starts without it.')
@@ -130,7 +131,7 @@ class Session:
         self._news.console_shows_job_output = not launched.uses_terminal
         self._group.settings.options["isOutputRedirected"] = not launched.uses_terminal
         job = await launched.start()
-        self._background.add(await Hosts(self._group, self._warn).attach_to_launched(job))
+        self._background.add(await Hosts(self._group, self._warn, *route).attach_to_launched(job))
         self._channel.event("initialized")
         if request["no_debug"]:
             self._group.publish()
