@@ -57,12 +57,13 @@ def truth_about(parameter):
 def train(variant):
     engine = build(variant)
     parameters = list(engine.module.parameters())
+    step = torch.no_grad()(engine.step)  # DeepSpeed 0.12 needs this on gloo.
     for _ in range(2 * engine.gradient_accumulation_steps() - 1):
         backward(engine)
-        engine.step()
+        step()
     backward(engine)
     truth = [truth_about(parameter) for parameter in parameters]
-    engine.step()  # @stepping
+    step()  # @stepping
     return truth, parameters  # @stepped
 
 

@@ -36,7 +36,7 @@ class Presentation:
                 return "".join(represent(safe_repr, item, level + 1))
 
             text = presenter.text(value, show if level <= len(safe_repr.maxcollection) else None)
-            return stock_repr(safe_repr, value, level) if text is None else [text]  # type: ignore[no-any-return]
+            return stock_repr(safe_repr, value, level) if text is None else [text]
 
         def text_in_context(value: Any, kind: type, name: str, context: str | None = None) -> Any:
             text = presenter.asked_for_text(value) if context in _TYPED_CONTEXTS else None

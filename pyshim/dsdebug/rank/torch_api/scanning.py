@@ -3,14 +3,16 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dsdebug.rank.torch_api.tensors import dtype_name, torch
 from dsdebug.rank.values.figures import Figures, merged
 
 # This many values are scanned however little time is left.
-ALWAYS_SCANNED = 1 << 14
-_CPU_PIECE = 1 << 17  # Stays in the processor's cache.
+ALWAYS_SCANNED = 1 << 12
+# Above this torch shares the work between threads, which on a busy host takes a hundred times as long.
+_CPU_PIECE = 1 << 15
 _DEVICE_PIECE = 1 << 22
 _BUSY_SECONDS = 1.0
 _WIDER = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
@@ -20,12 +22,24 @@ _busy_since: dict[Any, float] = {}
 
 
 def scan(tensor: Any, deadline: float, offset: int = 0) -> Figures:
-    """From its first value until the deadline. `offset` is where it starts in a larger whole."""
+    """Until the deadline. `offset` is where it starts in a larger whole."""
+    if tensor.is_contiguous():
+        return _scan_in_order(tensor, deadline, offset)
+    # The order of memory is many times quicker, but does not tell which NaN is the first.
+    as_stored = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    figures = _scan_in_order(as_stored, deadline, offset)
+    if figures.finite == figures.count:
+        return figures
+    in_order = _scan_in_order(tensor, deadline, offset)
+    return replace(figures, first_nan=in_order.first_nan, first_inf=in_order.first_inf)
+
+
+def _scan_in_order(tensor: Any, deadline: float, offset: int) -> Figures:
     return merged(_figures(piece, offset + start) for start, piece in _pieces(tensor, deadline))
 
 
 def read(tensor: Any, start: int, stop: int) -> list[Any]:
-    piece = _piece(tensor, start, stop)
+    piece = _piece(tensor, start, stop).resolve_conj().resolve_neg()
     values: list[Any] = (piece.float() if dtype_name(piece).startswith("float8") else piece).tolist()
     return values
 
@@ -63,7 +77,7 @@ def _piece(tensor: Any, start: int, stop: int) -> Any:
             piece = _flat(tensor, start, stop).cpu()
     else:
         piece = _flat(tensor, start, stop)
-    return piece.dequantize() if piece.is_quantized else piece.resolve_conj().resolve_neg()
+    return piece.dequantize() if piece.is_quantized else piece
 
 
 def _is_held_up(device: Any) -> bool:
@@ -106,16 +120,18 @@ def _figures(piece: Any, offset: int) -> Figures:
     count = piece.numel()
     low, high = (bound.item() for bound in piece.aminmax())
     if math.isfinite(low) and math.isfinite(high):
-        return Figures(count, low=low, high=high, mean=_mean(piece))
+        return Figures(count, low=low, high=high, mean=_mean(piece, count))
     is_nan, is_inf = piece.isnan(), piece.isinf()
     nans, infs = int(is_nan.count_nonzero()), int(is_inf.count_nonzero())
-    rest = _figures(piece[~(is_nan | is_inf)], 0) if nans + infs < count else Figures()
+    is_left_out, finite = is_nan | is_inf, count - nans - infs
+    low = piece.masked_fill(is_left_out, math.inf).min().item()
+    high = piece.masked_fill(is_left_out, -math.inf).max().item()
+    mean = _mean(piece.masked_fill(is_left_out, 0), finite) if finite else 0.0
     first_nan = offset + int(is_nan.byte().argmax()) if nans else None
     first_inf = offset + int(is_inf.byte().argmax()) if infs else None
-    return Figures(count, nans, infs, rest.low, rest.high, rest.mean, first_nan, first_inf)
+    return Figures(count, nans, infs, low, high, mean, first_nan, first_inf)
 
 
-def _mean(piece: Any) -> float:
+def _mean(piece: Any, count: int) -> float:
     total: float = piece.sum(dtype=torch().float64).item()
-    count: int = piece.numel()
     return total / count if math.isfinite(total) else float((piece / count).sum())

@@ -11,7 +11,6 @@ from dsdebug.rank.values.figures import bracketed
 
 # A kind that cannot be read in pieces is copied, up to this many values.
 _COPY_LIMIT = 1 << 24
-_GUARDS = ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch", "_DisableAutocast")
 
 
 @dataclass(frozen=True)
@@ -45,15 +44,21 @@ def undisturbed() -> Iterator[None]:
     """Hides the calling thread's work from autograd, autocast, tracers, modes and tensor subclasses."""
     native = torch()._C
     tracing, grad_mode = native._get_tracing_state(), native.is_grad_enabled()
-    with contextlib.ExitStack() as stack:
-        for guard in _GUARDS:
-            stack.enter_context(getattr(native, guard)())
-        native._set_grad_enabled(False)
-        stack.callback(native._set_grad_enabled, grad_mode)
-        if tracing:
-            native._set_tracing_state(None)
-            stack.callback(native._set_tracing_state, tracing)
-        yield
+    with (
+        native.DisableTorchFunction(),
+        native._DisableTorchDispatch(),
+        native._DisableFuncTorch(),
+        native._DisableAutocast(),
+    ):
+        try:
+            native._set_grad_enabled(False)
+            if tracing:
+                native._set_tracing_state(None)
+            yield
+        finally:
+            native._set_grad_enabled(grad_mode)
+            if tracing:
+                native._set_tracing_state(tracing)
 
 
 def dtype_name(tensor: Any) -> str:

@@ -2,10 +2,12 @@
 
 import time
 
-_REQUEST_SECONDS = 0.12
-_TENSOR_SECONDS = 0.08
+_REQUEST_SECONDS = 0.08
+_TENSOR_SECONDS = 0.06
 # For a tensor that the user has asked for by name, and may have no way to expand.
 ASKED_FOR_SECONDS = 2.0
+# Its rank can do nothing else meanwhile, and the adapter waits 30 s for another rank.
+EXPANDED_SECONDS = 15.0
 
 
 class Budget:

@@ -80,14 +80,15 @@ def position(flat: int, shape: Sequence[int]) -> list[int]:
     return indices[::-1]
 
 
-def line(summary: Summary) -> str:
+def line(summary: Summary, *, is_expanded: bool = False) -> str:
     """Whatever limits the figures comes before them, since an editor cuts off the end of a long line."""
     head = f"{summary.dtype}{bracketed(summary.shape)} {summary.device}"
     figures = _figure_words(summary)
     remarks = [", ".join(summary.remarks)] if summary.remarks else []
     if summary.is_cut_short:
         percent = summary.figures.count * 100 // summary.within_reach
-        figures.insert(0, f"only {f'{percent}%' if percent else 'under 1%'} scanned (expand for all):")
+        share = f"{percent}%" if percent else "under 1%"
+        figures.insert(0, f"only {share} scanned ({'out of time' if is_expanded else 'expand for all'}):")
     if summary.is_part and figures:
         return " ".join([head, f"{''.join(remarks)}; this part only:", *figures])
     return " ".join([head, *figures, *remarks])

@@ -1,6 +1,5 @@
 """A tensor's line, and the rows under it."""
 
-import math
 import threading
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from dsdebug.rank.deepspeed_api import shards, state
 from dsdebug.rank.deepspeed_api.shards import Owned
 from dsdebug.rank.torch_api import scanning, tensors
 from dsdebug.rank.values import pages, zero
-from dsdebug.rank.values.budget import Budget
+from dsdebug.rank.values.budget import EXPANDED_SECONDS, Budget
 from dsdebug.rank.values.figures import bracketed, line, position
 from dsdebug.rank.values.local import Local, Source, first_line
 from dsdebug.rank.values.rows import Branch, Row, Text, attribute
@@ -100,17 +99,17 @@ def _open(source: Source) -> list[Row]:
 
 
 def _number_rows(source: Source, *, is_dense: bool, can_index: bool) -> list[Row]:
-    """Here every value is scanned, however long it takes."""
-    summary = source.summary(math.inf)
+    summary = source.summary(EXPANDED_SECONDS)
     figures = summary.figures
-    rows = [Row("statistics", Text(line(summary)))] if summary.within_reach > scanning.ALWAYS_SCANNED else []
+    is_large = summary.within_reach > scanning.ALWAYS_SCANNED
+    rows = [Row("statistics", Text(line(summary, is_expanded=True)))] if is_large else []
     if not is_dense or not figures.count:
         return rows
     shape = tuple(map(int, summary.shape))
     for name, flat in (("first NaN", figures.first_nan), ("first Inf", figures.first_inf)):
         if flat is not None and shape:
             index = bracketed(position(flat, shape))
-            is_sure = isinstance(source, Local) or not summary.is_part
-            text = index if is_sure else f"{index} among the shards in reach"
+            is_sure = isinstance(source, Local) or not (summary.is_part or summary.is_cut_short)
+            text = index if is_sure else f"{index} among the values scanned"
             rows.append(Row(name, Text(text), index if can_index else None))
     return [*rows, pages.values_row(source, shape, can_index=can_index)]

@@ -1,6 +1,5 @@
 """A ZeRO parameter, its gradient or its optimizer state, as the one tensor that the ranks' shards make."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +9,13 @@ from dsdebug.rank.deepspeed_api.shards import Owned
 from dsdebug.rank.stacks import main_frame, outward
 from dsdebug.rank.torch_api import autograd, tensors
 from dsdebug.rank.values import joining
+from dsdebug.rank.values.budget import ASKED_FOR_SECONDS
 from dsdebug.rank.values.figures import Figures, Summary, number
 from dsdebug.rank.values.holdings import Holdings
 from dsdebug.rank.values.local import Span
 
 AskPeers = Callable[[list[int], Json], Json]
 
-_PEER_SECONDS = 20.0  # Short of the time after which the adapter gives a rank up.
 _MOST_AHEAD = 255
 
 
@@ -33,12 +32,12 @@ class Shards:
         self._ahead = 0
 
     def figures(self, owned: Owned, aspect: str, seconds: float) -> joining.Answers:
-        if (owned.key, aspect) not in self._known or math.isinf(seconds):
+        if (owned.key, aspect) not in self._known:
             batch = [owned]
-            if aspect == shards.VALUE and math.isfinite(seconds):
+            if aspect == shards.VALUE and seconds < ASKED_FOR_SECONDS:
                 batch += self._next_after(owned)
                 self._ahead = min(self._ahead * 4 + 3, _MOST_AHEAD)
-            answers = self._ask(batch, {"aspect": aspect, "seconds": min(seconds, _PEER_SECONDS)})
+            answers = self._ask(batch, {"aspect": aspect, "seconds": seconds})
             self._known.update({(key, aspect): answer for key, answer in answers.items()})
         return self._known[owned.key, aspect]
 
