@@ -138,6 +138,8 @@ def test_a_pause_outlasts_the_jobs_own_timeout_which_is_back_after_detach(termin
     assert session.start().wait_for_stops(2)[0]["description"] == "waiting in all_reduce"
     session.evaluate("time.sleep(3.5)", 1)
     session.request("disconnect")
+    # A rank says where it is only after it has dealt with the detach.
+    eventually(lambda: all(rank["location"] for rank in terminal.job(2)["ranks"]))
     training.goes_on()
     (training.folder / "hang").touch()
     assert job.wait().status == 1

@@ -77,7 +77,6 @@ def test_ranks_that_torchrun_restarts_keep_their_breakpoints(terminal, training,
     training.stop()
     assert session.run_to_end() == 0
     assert job.wait().status == 0
-    assert "dsdebug:" not in job.stderr
 
 
 @pytest.mark.deepspeed

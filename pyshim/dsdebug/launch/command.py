@@ -52,7 +52,7 @@ def _why_not_found(program: str) -> CannotRunError:
 
 def _check_interpreter(program: str, first_line: bytes) -> None:
     interpreter = os.fsdecode(re.split(rb"[ \t\n]", first_line[2:].lstrip(b" \t"))[0])
-    if interpreter.endswith("\r"):
+    if "\r" in interpreter:
         raise CannotRunError(program, "it has Windows line ends. Convert it with dos2unix.", _NOT_RUNNABLE)
     if interpreter and not os.path.exists(interpreter):
         raise CannotRunError(
