@@ -54,8 +54,17 @@ class _Wakeup:
         pass
 
     def wait(self, _: float) -> None:
-        with contextlib.suppress(Exception):
-            self._tokens.get(timeout=5)
+        self._tokens.get()
+
+
+class _Shared(dict[str, Any]):
+    """Unlike a defaultdict, it gives two threads that ask at once the same new value."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: str) -> Any:
+        return self.setdefault(key, self._make())
 
 
 class _Inspection:
@@ -86,7 +95,7 @@ class Engine:
         atexit.unregister(sys.modules["pydevd"].stoptrace)  # It would come before a stop at exit.
         db.writer, db.ready_to_run = self, True
         db.mtime = time.monotonic_ns() // 1000 % 2**30  # Its caches outlive it, and go by this number.
-        db._thread_events.default_factory = _Wakeup
+        db._thread_events, db._cmd_queue = _Shared(_Wakeup), _Shared(db._cmd_queue.default_factory)
         self._take_over(db)
         hide_our_code(db)
         self._process = part("process_net_command_json").PyDevJsonCommandProcessor(
@@ -236,6 +245,8 @@ class Engine:
         name = _STEP_COMMANDS.get(how)
         mine = "_MY_CODE" if self._db.get_use_libraries_filter() else ""
         self._set_state(self._info(thread), getattr(self._codes, name + mine) if name else -1, frame)
+        # pydevd means to wake the thread itself, but of several it may wake another.
+        self._db.get_internal_queue_and_event(self._constants.get_thread_id(thread))[1].set()
         if frame is not None:
             self._trace_frames(thread, frame)
 
