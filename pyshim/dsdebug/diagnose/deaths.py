@@ -108,6 +108,11 @@ def _lost_a_peer(rank: Rank) -> bool:
     return rank.exception is not None and is_follow_on(rank.exception)
 
 
+def _lacks_an_op(rank: Rank) -> bool:
+    """It follows another rank's failed build, but names the op well enough by itself."""
+    return rank.exception is not None and any(OP_MISSING.search(link.text) for link in rank.exception.chain)
+
+
 def in_order_of_failure(ranks: Sequence[Rank], *, planned: bool) -> list[Rank]:
     """A rank can notice another's death, and exit, before that death reaches us."""
     failed = (rank for rank in ranks if _has_failed(rank) and not was_ended(rank, planned=planned))
@@ -147,7 +152,7 @@ def death_findings(survey: Survey, *, planned: bool, standstill: Sequence[Findin
     if diagnosis.row.reported_by_victim or (standstill and first.status == -signal.SIGABRT):
         found = _from_standstill(first, diagnosis, survey, standstill)
         named = [rank for rank in failed if _diagnose(rank).row.id == diagnosis.row.id]
-    elif _lost_a_peer(first) and not OP_MISSING.search(first.exception.text if first.exception else ""):
+    elif _lost_a_peer(first) and not _lacks_an_op(first):
         if any(_gap(rank, first) > -_TOGETHER_SECONDS and not rank.signalled for rank in ended):
             return []
         found, named = _from_departure(first, survey), []

@@ -217,7 +217,8 @@ def _build_findings(ranks: Sequence[Rank]) -> list[Finding]:
 
 def _idle_findings(survey: Survey, live: list[Rank]) -> list[Finding]:
     """With no collective to show who is late, only ranks that do nothing at all count as stuck."""
-    if survey.problems or not all(rank.is_idle for rank in live):
+    is_whole = len(survey.ranks) >= max(rank.world or 0 for rank in live)
+    if not is_whole or not all(rank.is_idle for rank in live):
         return []
     importing = [rank for rank in live if any("importlib._bootstrap" in frame.file for frame in rank.stack)]
     advice = ("look at what the innermost frames wait for: a child process, a lock, a server or a disk.",)

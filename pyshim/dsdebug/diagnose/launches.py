@@ -103,7 +103,9 @@ def command_findings(
     for diagnosis in raised[-1:]:
         evidence += [diagnosis.finding().summary.replace("a rank", "A process outside the ranks", 1)]
         evidence += diagnosis.evidence
-    if stopped := sorted((rank for rank in ranks if rank.status), key=lambda rank: -(rank.left_ago or 0)):
+    if stopped := sorted(
+        (rank for rank in ranks if (rank.status or 0) < 0), key=lambda rank: -(rank.left_ago or 0)
+    ):
         first = f", rank {stopped[0].rank} first" if len(stopped) > 1 else ""
         evidence.append(f"A signal ended {name_ranks(numbers(stopped))}{first}.")
         advice = "look for what sent it: a scheduler's time limit, pre-emption, or a `kill`."

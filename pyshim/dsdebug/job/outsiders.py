@@ -11,6 +11,7 @@ from dsdebug.diagnose.raised import Raised
 from dsdebug.job import linux
 from dsdebug.job.evidence import read_exception
 from dsdebug.job.ticket import HOOK_VARIABLE, TICKET_VARIABLE
+from dsdebug.job.tunnel import is_tunnel
 from dsdebug.probe.processes import link_target, read_words
 from dsdebug.rank.identity import launcher_name
 from dsdebug.rank.outside import ERRORS_FILE
@@ -34,7 +35,9 @@ class Outsiders:
             is_python = os.path.basename(executable).startswith("python")
             launcher = launcher_name(argv) if is_python else None
             is_rank = is_python and not launcher and any(name in environ for name in _RANK_MARKS)
-            if not argv or not (launcher or is_rank or starts_container(argv)):
+            if not (launcher or is_rank or starts_container(argv)):
+                continue
+            if is_tunnel(pid) or (launcher or "").startswith("dsdebug"):
                 continue
             has_hook = environ.get(HOOK_VARIABLE, "\0") in environ.get("PYTHONPATH", "")
             found = obstacle(Outsider(tuple(argv), executable, TICKET_VARIABLE in environ, has_hook))

@@ -65,6 +65,7 @@ class Reporter:
         self._noticed: asyncio.Future[None] | None = None
         self._standstill: list[Finding] = []
         self._stall: set[str] = set()  # What has been said of the present stall.
+        self._builds: set[str] = set()
         self._explaining: asyncio.Future[None] | None = None
 
     def _snapshot(self, reporting: bool = False) -> Awaitable[Json]:
@@ -104,11 +105,10 @@ class Reporter:
             self._witness.weigh()
 
     async def _watch_for_stalls(self) -> None:
-        limit = self._job.ticket.hang_after + (
-            0 if self._is_launching else self._job.ticket.hang_after / 2 + 5
-        )
+        limit = self._job.ticket.hang_after
+        limit = limit if self._is_launching else 1.5 * limit + 2 * _DEFER_SECONDS
         interval = min(max(limit / 6, 0.2), _LONGEST_LOOK_SECONDS)
-        surveyed_at, building_since = time.monotonic(), math.inf
+        surveyed_at = time.monotonic()
         while True:
             asleep_at = time.monotonic()
             await asyncio.sleep(interval)
@@ -116,40 +116,32 @@ class Reporter:
                 self._witness.restart_clocks()
             await self._witness.look()
             now, still = time.monotonic(), self._witness.still_for
-            building_since = min(building_since, now) if self._witness.has_build else math.inf
-            is_long_build = now - building_since >= min(limit, _BUILD_NOTICE_SECONDS)
-            if still is not None and still < limit:
-                self._stall &= {"op-building"} if is_long_build else set()
-                self._standstill = self._standstill if self._noticed else []
-                if not is_long_build or self._stall:
-                    continue
-            # Asking other hosts costs a login to each, and a rank that holds the GIL gets a signal.
-            elif now - surveyed_at < limit / 2 or (self._stall - {"op-building"} and still is not None):
+            if self._noticed and not self._noticed.done():
                 continue
-            surveyed_at = now
-            if (
-                not self._noticed
-                and not self._failure
-                and (self._is_launching or now - self._relieved_at > 2 * limit)
-            ):
-                self._warn_of_stall(await self._survey(), limit)
+            if has_moved := still is not None and still < limit:
+                self._stall = set()
+                self._standstill = self._standstill if self._noticed else []
+            # Asking other hosts costs a login to each, and a rank that holds the GIL gets a signal.
+            is_due = not has_moved and now - surveyed_at >= limit / 2 and (still is None or not self._stall)
+            has_long_build = self._witness.take_long_build(min(limit, _BUILD_NOTICE_SECONDS))
+            is_ours = self._is_launching or now - self._relieved_at > 2 * limit
+            if (is_due or has_long_build) and is_ours and not self._failure:
+                surveyed_at = now
+                self._warn_of_stall(hangs.hang_findings(await self._survey(), limit))
 
-    def _warn_of_stall(self, survey: Survey, limit: float) -> None:
-        findings = hangs.hang_findings(survey, limit)
-        self._standstill = [finding for finding in findings if finding.severity != "info"]
-        fresh = [finding for finding in findings if finding.id not in self._stall]
-        self._stall = {finding.id for finding in findings}
-        if (
-            not self._is_launching
-        ):  # Each host sees only its own ranks, so one that has no culprit keeps quiet.
-            has_first = any(rank.rank == 0 for rank in survey.ranks)
-            fresh = [finding for finding in fresh if finding.ranks or has_first]
-        if faults := [finding for finding in fresh if finding.severity != "info"]:
-            self._keep(faults)
+    def _warn_of_stall(self, findings: list[Finding]) -> None:
+        for build in findings:
+            if build.severity == "info" and build.summary not in self._builds:
+                self._builds.add(build.summary)
+                self._job.say(findings_text([build]))
+        faults = self._standstill = [finding for finding in findings if finding.severity != "info"]
+        if not self._is_launching:  # It sees one host's ranks, which is enough only if the fault is there.
+            faults = [finding for finding in faults if finding.ranks or finding.severity == "error"]
+        if fresh := [finding for finding in faults if finding.id not in self._stall]:
+            self._keep(fresh)
             hint = f"  The job is left running. `dsdebug stacks {self._job.ticket.job}` shows every rank."
-            self._tell(faults, hint)
-        elif fresh:
-            self._job.say(findings_text(fresh))
+            self._tell(fresh, hint)
+        self._stall = {finding.id for finding in faults}
 
     async def _watch_for_outsiders(self) -> None:
         """Until a rank joins. Ever more rarely, since a script may prepare its data for hours."""
@@ -236,17 +228,18 @@ class Reporter:
         """Reports on a job whose commands have ended, and returns its status: -N for signal N."""
         if self._noticed:
             self._noticed.cancel()
-        planned, culprit = self._job.ticket.planned, None
-        if cause is None:
-            status = next(filter(None, statuses.values()), 0)
-            # A clean end is not worth a login to each host.
-            survey = await self._survey(far=bool(status or self._noticed or not self._job.ranks))
-            culprit = next(iter(deaths.in_order_of_failure(survey.ranks, planned=planned)), None)
-            self._conclude(survey, status)
+        culprit = None
+        try:
+            culprit = None if cause else await self._conclude(next(filter(None, statuses.values()), 0))
+        except Exception as error:  # The job's status must reach its caller all the same.
+            self._job.say(f"dsdebug: could not make the job's report: {error!r}")
         self._write()
-        return job_status(statuses, culprit.pid if culprit else None, cause, planned=planned)
+        return job_status(statuses, culprit, cause, planned=self._job.ticket.planned)
 
-    def _conclude(self, survey: Survey, status: int) -> None:
+    async def _conclude(self, status: int) -> int | None:
+        """The pid of the rank that failed first."""
+        # A clean end is not worth a login to each host.
+        survey = await self._survey(far=bool(status or self._noticed or not self._job.ranks))
         findings = self._death_findings(survey)
         is_told = any(finding.id == "no-ranks-joined" for finding in self._warnings)
         may_yet_join = bool(survey.problems or linux.descendants(os.getpid()))
@@ -258,6 +251,8 @@ class Reporter:
             errors = recent_errors(self._job.folder)
             findings = launches.command_findings(status, self._launcher(), survey, errors, output)
         self._fail(findings)
+        failed = deaths.in_order_of_failure(survey.ranks, planned=self._job.ticket.planned)
+        return failed[0].pid if failed else None
 
     def _fail(self, findings: list[Finding]) -> None:
         if not findings:

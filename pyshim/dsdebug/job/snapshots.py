@@ -18,6 +18,8 @@ async def survey_hosts(hosts: Sequence[Host], problems: Sequence[str], *, report
             return read_snapshot(await asyncio.wait_for(asked, ANSWER_SECONDS))
         except (CallError, asyncio.TimeoutError) as error:
             return f"{host.name}: {str(error) or 'its supervisor did not answer'}"
+        except (KeyError, TypeError):
+            return f"{host.name}: its supervisor is of another version"
 
     answers = await asyncio.gather(*map(ask, hosts))
     return Survey(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import signal
@@ -60,6 +61,7 @@ class Witness:
         self._job = job
         self._memory = MemoryWatch()
         self._records: dict[int, _Record] = {}
+        self._builds: dict[str, float] = {}  # When each was first seen, by its lock.
         job.observers.append(self._on_change)
 
     @property
@@ -71,9 +73,14 @@ class Witness:
         """None with no live rank."""
         return min((self._record(rank).activity.still_for for rank in self._live), default=None)
 
-    @property
-    def has_build(self) -> bool:
-        return any(self._record(rank).seen.get("build") for rank in self._live)
+    def take_long_build(self, seconds: float) -> bool:
+        """True once for each op that ranks have built, or waited for, that long."""
+        now = time.monotonic()
+        locks = {build["lock"] for rank in self._live if (build := self._record(rank).seen.get("build"))}
+        self._builds = {lock: self._builds.get(lock, now) for lock in locks}
+        long = [lock for lock, since in self._builds.items() if now - since >= seconds]
+        self._builds.update(dict.fromkeys(long, math.inf))
+        return bool(long)
 
     def _record(self, process: Process) -> _Record:
         if process.pid not in self._records:
@@ -94,8 +101,9 @@ class Witness:
     def _examine(self, process: Process, record: _Record) -> None:
         """At once: a shared log moves on, and a launcher is about to end the other ranks."""
         record.output = self._output(process, record)
-        if process.status is None:  # Its parent collected it first.
-            process.status = process.facts.get("exit_status")
+        # Its parent may have collected the status first.
+        if process.status is None and process.facts.get("last_words", {}).get("was_uncaught"):
+            process.status = process.facts["exit_status"]
         if process.status == 0 or process.exception:
             return
         if not process.signalled:

@@ -166,7 +166,8 @@ class Agent:
         with contextlib.suppress(OSError):
             path = registry.fault_path(self._folder, os.getpid())
             self._fault_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            faulthandler.register(signal.SIGURG, self._fault_file, chain=True)
+            # With chain=True there is no SA_RESTART, and the native code's system call would fail.
+            faulthandler.register(signal.SIGURG, self._fault_file, chain=False)
             if not faulthandler.is_enabled():
                 faulthandler.enable(self._fault_file)
 

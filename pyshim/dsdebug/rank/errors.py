@@ -63,6 +63,7 @@ class _Exits:
     def __init__(self) -> None:
         self._status: int | None = None
         self._call: Json = {}
+        self._outermost: tuple[FrameType, int] | None = None
         leave = sys.exit
 
         @functools.wraps(leave)
@@ -80,9 +81,13 @@ class _Exits:
         self._status = status & 0xFF if isinstance(status, int) else int(status is not None)
         farewell = message[:_MAX_FAREWELL] if isinstance(message, str) else ""
         self._call = {"stack": stacks.stack_of(caller), "farewell": farewell}
+        for frame in stacks.outward(caller):
+            self._outermost = frame, frame.f_lasti
 
     def last(self) -> tuple[int | None, Json]:
-        return self._status, self._call
+        """Had the program caught the exit, its outermost frame would have moved on."""
+        was_uncaught = self._outermost is not None and self._outermost[0].f_lasti == self._outermost[1]
+        return self._status, {**self._call, "was_uncaught": was_uncaught}
 
 
 def _replace_set_trace(agent: Agent, module: Any) -> None:

@@ -1,0 +1,178 @@
+"""The pure rules over snapshots, with the cases that a CPU or one host cannot cause."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsdebug.diagnose import fault_dump
+from dsdebug.diagnose.deaths import death_findings
+from dsdebug.diagnose.hangs import hang_findings
+from dsdebug.diagnose.launches import Outsider, obstacle
+from dsdebug.diagnose.live import Build, HostSnapshot, Rank, Survey, Wait
+from dsdebug.diagnose.raised import Frame, Raised
+from dsdebug.diagnose.stack_groups import merge_stacks, stack_lines
+
+LOST = Raised("RuntimeError", "Connection closed by peer")
+
+
+def waiting(rank, op="all_reduce", number=5, members=range(4), channel="group 0", line=10, **more):
+    wait = Wait(op, op, channel, number, tuple(members), 99)
+    fields = {"counts": {channel: number}, "still_for": 99, **more}
+    return Rank(rank, wait=wait, stack=(Frame("train.py", line, "main"),), **fields)
+
+
+def busy(rank, **more):
+    return Rank(rank, **{"counts": {"group 0": 4}, "still_for": 99, **more})
+
+
+def survey(*hosts, problems=()):
+    return Survey(tuple(HostSnapshot(f"node{n}", tuple(ranks)) for n, ranks in enumerate(hosts)), problems)
+
+
+def verdicts(findings):
+    return [(finding.id, list(finding.ranks)) for finding in findings]
+
+
+HANGS = {
+    "late on another host": (survey([waiting(0), waiting(1)], [waiting(2), busy(3)]), [("rank-behind", [3])]),
+    "late but at work": (survey([waiting(0), waiting(1)], [waiting(2), busy(3, still_for=1)]), []),
+    "late in a debugger": (survey([waiting(0), waiting(1)], [waiting(2), busy(3, is_paused=True)]), []),
+    "out of reach": (survey([waiting(0), waiting(1)], problems=("node1: refused",)), [("rank-behind", [])]),
+    "the transport": (survey(map(waiting, range(4))), [("collective-stuck", [])]),
+    "one op from two lines": (
+        survey([waiting(0, line=20), *map(waiting, range(1, 4))]),
+        [("collective-mismatch", [0])],
+    ),
+    "a majority that the unheard could overturn": (
+        survey([waiting(n, "barrier" if n else "broadcast", members=range(8)) for n in range(3)]),
+        [("collective-mismatch", [])],
+    ),
+    "through a pipeline": (
+        survey(
+            [
+                waiting(0, "recv", 1, (0, 1), "1>0"),
+                waiting(1, "recv", 1, (1, 2), "2>1"),
+                busy(2),
+            ]
+        ),
+        [("rank-behind", [2])],
+    ),
+    "both receive first": (
+        survey([waiting(0, "recv", 1, (0, 1), "1>0"), waiting(1, "recv", 1, (0, 1), "0>1")]),
+        [("collective-mismatch", [])],
+    ),
+    "a lock whose builder is on another host": (
+        survey(
+            [busy(0, build=Build("adam", "/nfs/lock"))], [busy(1, build=Build("adam", "/nfs/lock", (7,)))]
+        ),
+        [("op-building", [])],
+    ),
+    "a meeting on a host that we do not know": (
+        survey([waiting(0, channel="rendezvous", rendezvous="node0:29500")]),
+        [("rendezvous-incomplete", [])],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HANGS)
+def test_who_is_blamed_for_a_hang(case):
+    seen, expected = HANGS[case]
+    findings = hang_findings(seen, 60)
+    assert verdicts(findings) == expected
+    assert all(line in findings[0].evidence for line in seen.unheard)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["barrier", "broadcast", "all_reduce"]), min_size=2, max_size=9))
+def test_a_mismatch_never_blames_a_largest_group(ops):
+    ranks = [waiting(rank, op, members=range(len(ops))) for rank, op in enumerate(ops)]
+    (finding,) = hang_findings(survey(ranks[:1], ranks[1:]), 60)
+    assert (finding.id == "collective-mismatch") == (len(set(ops)) > 1)
+    assert all(ops.count(ops[rank]) < max(map(ops.count, ops)) for rank in finding.ranks)
+    assert sorted(rank for group in merge_stacks(ranks) for rank in group.ranks) == list(range(len(ops)))
+
+
+def dead(rank, status, ago, exception=None, **more):
+    return Rank(rank, ended=True, status=status, left_ago=ago, exception=exception, **more)
+
+
+DEATHS = {
+    "its victim was noticed first": (survey([dead(0, 1, 5, LOST)], [dead(1, -9, 4)]), [("killed", [1])]),
+    "the launcher killed the rest": (survey([dead(0, -9, 5), dead(1, -9, 4.8)]), [("killed", [0])]),
+    "the launcher ended all": (survey([dead(0, -15, 5), dead(1, 1, 4.9, LOST)]), []),
+    "ctrl-c": (survey([dead(0, -2, 5, Raised("KeyboardInterrupt")), dead(1, 1, 4, Raised("OSError"))]), []),
+    "the cause is out of reach": (
+        survey([dead(0, 1, 5, LOST)], problems=("node1: refused",)),
+        [("peer-lost", [])],
+    ),
+    "its status was collected first": (
+        survey([dead(0, 1, 4, LOST), dead(1, None, 5)]),
+        [("exit-status", [1])],
+    ),
+    "a data worker ran out of memory": (
+        survey(
+            [
+                dead(
+                    0,
+                    1,
+                    1,
+                    Raised("RuntimeError", "DataLoader worker (pid 7) is killed by signal: Killed."),
+                    oom_proof="so",
+                )
+            ]
+        ),
+        [("host-oom", [0])],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DEATHS)
+def test_who_is_blamed_for_a_death(case):
+    seen, expected = DEATHS[case]
+    assert verdicts(death_findings(seen, planned=False)) == expected
+
+
+def test_the_abort_of_nccls_watchdog_is_put_down_to_the_stall_before_it():
+    stall = hang_findings(survey([waiting(0, members=(0, 1)), busy(1)]), 60)
+    after = survey([dead(0, -6, 2), dead(1, -15, 1)])
+    (finding,) = death_findings(after, planned=False, standstill=stall)
+    assert (finding.id, finding.ranks, finding.severity) == ("rank-behind", (1,), "error")
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({}, None),
+        ({"argv": ("python", "-X", "Importtime", "-I", "t.py")}, "-I"),
+        ({"argv": ("python", "-WEverything", "t.py", "-S")}, None),
+        ({"argv": ("python", "-mSomething", "-E")}, None),
+        ({"executable": "/usr/bin/python3.8"}, "python3.8"),
+        ({"has_ticket": False}, "env -i"),
+        ({"has_hook": False}, "PYTHONPATH"),
+        ({"argv": ("docker", "run", "image"), "executable": "/usr/bin/docker"}, "docker"),
+    ],
+)
+def test_what_keeps_a_rank_from_joining(change, said):
+    found = obstacle(replace(Outsider(("python", "t.py"), "/usr/bin/python3.11", True, True), **change))
+    assert said in found.evidence if said else found is None
+
+
+def test_a_crash_dump_gives_the_crashing_threads_stack():
+    dump = (
+        "Fatal Python error: Bus error\n\nCurrent thread 0x01 (most recent call first):\n"
+        '  File "/caf\\xe9/io.py", line 3 in read\n  File "/caf\\xe9/io.py", line 9 in run\n\n'
+        'Thread 0x02 (most recent call first):\n  File "train.py", line 1 in <module>\n'
+    )
+    assert fault_dump.crash(dump) == (7, (Frame("/café/io.py", 9, "run"), Frame("/café/io.py", 3, "read")))
+    assert fault_dump.main_stack(dump) == (Frame("train.py", 1, "<module>"),)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["train.py", "/site-packages/torch/x.py"]), min_size=1, max_size=300))
+def test_a_stack_is_cut_short_but_keeps_its_innermost_frame(files):
+    frames = [Frame(file, line, "f") for line, file in enumerate(files)]
+    lines = stack_lines(frames)
+    assert lines[-1] == str(frames[-1])
+    assert len(lines) <= 24
