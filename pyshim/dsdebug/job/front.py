@@ -20,7 +20,7 @@ from dsdebug.job.output import write_all
 from dsdebug.job.peer import Handlers, Peer
 from dsdebug.job.signals import SignalListener
 from dsdebug.job.spec import JobSpec
-from dsdebug.job.sweeper import Sweeper
+from dsdebug.job.sweeper import Sweeper, end_strays
 from dsdebug.job.ticket import Ticket
 
 
@@ -126,6 +126,7 @@ class Front:
         if self._sweeper:
             self._signals.close()
             await end_descendants(collect=lambda: list(linux.reap()), spared={self._sweeper.pid})
+            end_strays(self._ticket)
             remove_shared_memory(self._meeting_points)
             registry.remove(self._folder)
             _say(f"dsdebug: the job's supervisor {what}, so the job has been ended.")

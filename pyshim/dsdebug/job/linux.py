@@ -64,12 +64,12 @@ def _proc_value(pid: int, file: str, name: str) -> bytes:
     return b"0"
 
 
-def processes_with(variable: str, value: str) -> list[int]:
-    """Those that were started with this in their environment."""
+def processes_with(variable: str, beginning: str) -> list[int]:
+    """Those that were started with such a value in their environment."""
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb") as environ:
-            if os.fsencode(f"{variable}={value}") in environ.read().split(b"\0"):
+            if os.fsencode(f"\0{variable}={beginning}") in b"\0" + environ.read():
                 found.append(int(name))
     return found
 

@@ -48,7 +48,6 @@ class Sweeper:
 
 
 def sweep(encoded_ticket: str, meeting_points: Iterable[str]) -> None:
-    """Orphans have no ancestor of ours left, so they are known by the ticket that they inherited."""
     ticket = read_ticket({TICKET_VARIABLE: encoded_ticket})
     folder = registry.job_folder(ticket.job, ticket.runtime)
     # A supervisor that lives holds the folder, and removes it once it has ended the job itself.
@@ -56,10 +55,17 @@ def sweep(encoded_ticket: str, meeting_points: Iterable[str]) -> None:
         time.sleep(_POLL_SECONDS)
     if not os.path.isdir(folder):
         return
+    end_strays(ticket)
+    remove_shared_memory(meeting_points)
+    registry.remove(folder)
+
+
+def end_strays(ticket: Ticket) -> None:
+    """Orphans, and ranks that a login started, have no ancestor of ours. They are known by their ticket."""
+    encoded, job = ticket.encoded(), ticket.job.encode().hex()
+    up_to_job = encoded[: encoded.index(job) + len(job)]  # DeepSpeed's runner fills in the hosts.
     for _ in range(_TRIES):
-        if not (left := linux.processes_with(TICKET_VARIABLE, encoded_ticket)):
+        if not (left := linux.processes_with(TICKET_VARIABLE, up_to_job)):
             break
         linux.send_signal(left, signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
-    remove_shared_memory(meeting_points)
-    registry.remove(folder)
