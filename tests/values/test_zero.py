@@ -82,6 +82,12 @@ def test_the_oldest_deepspeed_shows_the_same(debug):
     check_variants(debug, ["3", "3-offload", "2", "2-offload", "1"], python=stack.python, env=env)
 
 
+def next_breakpoints(session):
+    session.resume()
+    session.wait_until(lambda: [stop["reason"] for stop in session.stops.values()] == ["breakpoint"] * 2)
+    return session.locations(2)
+
+
 def test_a_part_or_a_mixture_is_never_passed_off_as_the_whole(debug, tmp_path):
     source = """
         import os, time
@@ -103,12 +109,20 @@ def test_a_part_or_a_mixture_is_never_passed_off_as_the_whole(debug, tmp_path):
             if rank == 1:
                 pass  # @behind
 
+        def in_backward(gradient):
+            pass  # @hook
+
+        def in_forward(layer, inputs, output):
+            output.register_hook(in_backward)  # @forward
+
+        engine.module[0].register_forward_hook(in_forward, prepend=True)
         engine.optimizer.optimizer.register_step_pre_hook(before_update)
         zero.backward(engine)
         engine.step()
         torch.distributed.destroy_process_group()  # @ahead
         """
-    session = debug(source, break_at=["@alone", "@behind", "@ahead"], env={"PYTHONPATH": str(PROGRAMS)})
+    markers = ["@alone", "@forward", "@hook", "@behind", "@ahead"]
+    session = debug(source, break_at=markers, env={"PYTHONPATH": str(PROGRAMS)})
     assert session.locations(1) == {0: "@alone"}
     part = session.evaluate_fully("weight")
     caveat = "ZeRO-3, 1 of 2 shards (rank 1 is running); this part only:"
@@ -118,7 +132,7 @@ def test_a_part_or_a_mixture_is_never_passed_off_as_the_whole(debug, tmp_path):
     (tmp_path / "go").touch()
     assert session.wait_for_stops(2)[1]["description"] == "waiting in barrier"
     whole = r"float32\[\d, \d\] cpu min=\S+ max=\S+ mean=\S+ ZeRO-3, 2 shards"
-    assert re.fullmatch(f"ranks 0-1: {whole}", session.evaluate("@all weight"))
+    assert re.fullmatch(f"ranks 0-1: {whole}", joined := session.evaluate("@all weight"))
     early = session.evaluate_fully("early.weight")
     assert re.fullmatch(whole, early["result"])
     assert session.children(early)["fp32 master"]["value"] == "none: no optimizer trains this parameter"
@@ -133,9 +147,16 @@ def test_a_part_or_a_mixture_is_never_passed_off_as_the_whole(debug, tmp_path):
     assert session.evaluate(counts) == before
     assert "NOT_AVAILABLE" in before
 
-    session.resume()
-    session.wait_until(lambda: [stop["reason"] for stop in session.stops.values()] == ["breakpoint"] * 2)
-    assert session.locations(2) == {0: "@ahead", 1: "@behind"}
+    assert next_breakpoints(session) == {0: "@forward", 1: "@forward"}
+    assert session.evaluate("weight.ds_status.name") == "'AVAILABLE'"
+    assert f"ranks 0-1: {session.evaluate('weight')}" == joined
+    assert session.evaluate("layer") == "Linear(in_features=7, out_features=5, bias=True)"
+
+    assert next_breakpoints(session) == {0: "@hook", 1: "@hook"}
+    gradient = session.children(session.evaluate_fully("engine.module[2].weight"))["grad"]["value"]
+    assert "this rank's own, not yet averaged, backward is still under way; this part only: min=" in gradient
+
+    assert next_breakpoints(session) == {0: "@ahead", 1: "@behind"}
     mixture = "from different optimizer steps (rank 0 at step 1; rank 1 at step 0)"
     assert mixture in session.evaluate("weight")
     assert session.run_to_end() == 0

@@ -33,7 +33,15 @@ def build(variant):
     # Odd sizes, so that shards are padded, and the last bias leaves one rank with nothing.
     model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config_for(variant))[0]
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config_for(variant))
+    # DeepSpeed 0.12 leaves these in the autograd graph, and gloo then refuses to gather into them.
+    if deepspeed.__version__.startswith("0.12") and variant[0] in "12":
+        for flats in (
+            engine.optimizer.bit16_groups_flat,
+            *engine.optimizer.parallel_partitioned_bit16_groups,
+        ):
+            flats[:] = [flat.detach() for flat in flats]
+    return engine
 
 
 def backward(engine):
@@ -57,13 +65,12 @@ def truth_about(parameter):
 def train(variant):
     engine = build(variant)
     parameters = list(engine.module.parameters())
-    step = torch.no_grad()(engine.step)  # DeepSpeed 0.12 needs this on gloo.
     for _ in range(2 * engine.gradient_accumulation_steps() - 1):
         backward(engine)
-        step()
+        engine.step()
     backward(engine)
     truth = [truth_about(parameter) for parameter in parameters]
-    step()  # @stepping
+    engine.step()  # @stepping
     return truth, parameters  # @stepped
 
 

@@ -3,7 +3,6 @@
 from dsdebug.rank.deepspeed_api.engines import (
     ENGINE,
     TORCH_BACKEND,
-    engine_facts,
     training_step,
     watch_engines,
     watch_shared_memory_reduce,
@@ -12,7 +11,6 @@ from dsdebug.rank.deepspeed_api.engines import (
 __all__ = [
     "ENGINE",
     "TORCH_BACKEND",
-    "engine_facts",
     "training_step",
     "watch_engines",
     "watch_shared_memory_reduce",

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dsdebug.job.protocol import Json
 from dsdebug.rank.collectives import Channel, Ledger
 
 ENGINE = "deepspeed.runtime.engine"
@@ -45,18 +44,6 @@ def engines() -> list[Any]:
 
 def training_step() -> int | None:
     return max((vars(engine).get("global_steps", 0) for engine in engines()), default=None)
-
-
-def engine_facts() -> Json | None:
-    """What the memory estimate needs to know of the largest model."""
-    described = []
-    for engine in engines():
-        config = getattr(vars(engine).get("_config"), "_param_dict", None)
-        model = vars(engine).get("_modules", {}).get("module")
-        if config is not None and model is not None:
-            sizes = (getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
-            described.append({"parameters": sum(sizes), "config": config})
-    return max(described, key=lambda facts: facts["parameters"], default=None)
 
 
 def watch_shared_memory_reduce(module: Any, ledger: Ledger, channel_of: Callable[[Any], Channel]) -> None:
