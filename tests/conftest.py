@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 import textwrap
 import uuid
@@ -12,13 +11,13 @@ import psutil
 import pytest
 
 from support.dap import Editor
-from support.jobs import Terminal
+from support.jobs import PYTHON, Terminal
 from support.waiting import eventually
 
 MARK = "DSDEBUG_TEST_MARK"
 
 # As in an activated environment: DeepSpeed needs ninja, and tests call `dsdebug` and `torchrun` by name.
-os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+os.environ["PATH"] = os.path.dirname(PYTHON) + os.pathsep + os.environ["PATH"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Tests start Python thousands of times.
 
 

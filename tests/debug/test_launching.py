@@ -124,6 +124,11 @@ def test_a_command_is_debugged_through_its_own_wrapper(editor, write):
     assert session.finish() == 4
 
 
+def test_python_may_be_a_list_with_the_interpreters_own_arguments(debug):
+    session = debug("import sys\nprint(sys.flags.optimize)\n", ranks=1, python=[PYTHON, "-O"])
+    assert (session.finish(), session.printed) == (0, ["1"])
+
+
 def test_a_command_that_starts_no_rank_just_ends(editor):
     session = editor.launch(command=["echo", "hello"]).start()
     assert session.finish() == 0

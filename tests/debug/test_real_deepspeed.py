@@ -1,6 +1,7 @@
 """The examples, under F5, against the stock launcher."""
 
 import re
+import time
 
 import pytest
 
@@ -14,9 +15,12 @@ def final_losses(output):
 
 
 @pytest.mark.parametrize(
-    ("script", "config", "marker"), [("train.py", "zero3.json", "@backward"), ("finetune.py", "zero2.json", "@loss")]
+    ("script", "config", "marker"),
+    [("train.py", "zero3.json", "@backward"), ("finetune.py", "zero2.json", "@loss")],
 )
-def test_two_zero_ranks_stop_in_one_session_and_end_with_the_stock_loss(debug, terminal, script, config, marker):
+def test_two_zero_ranks_stop_in_one_session_and_end_with_the_stock_loss(
+    debug, terminal, script, config, marker
+):
     args = ["--deepspeed", config]
     session = debug(EXAMPLES / script, break_at=marker, args=args, cwd=str(EXAMPLES))
     assert session.locations(2) == {0: marker, 1: marker}
@@ -31,3 +35,31 @@ def test_two_zero_ranks_stop_in_one_session_and_end_with_the_stock_loss(debug, t
     stock = terminal.spawn("deepspeed", *flags, script, *args, cwd=EXAMPLES, env={"LOCAL_SIZE": "2"}).wait()
     assert len(final_losses(stock.stdout)) == 2, stock.output
     assert final_losses(session.output) == final_losses(stock.stdout)
+
+
+def test_a_zero_job_with_a_5_s_timeout_survives_a_30_s_pause(editor, write):
+    script = write(
+        "impatient.py",
+        """
+        import datetime, runpy
+        import deepspeed, torch
+
+        limit = datetime.timedelta(seconds=5)
+        torch.distributed.distributed_c10d.default_pg_timeout = limit  # For the groups that ZeRO makes.
+        deepspeed.init_distributed(timeout=limit)
+        runpy.run_path("train.py", run_name="__main__")
+        """,
+    )
+    config = {"launcherArgs": ["--num_gpus", "2"], "cwd": str(EXAMPLES)}
+    paused = editor.launch(program=str(script), **config)
+    paused.break_at(EXAMPLES / "train.py", "@backward", condition="rank == 0 and step == 1")
+    assert paused.start().wait_for_stops(2)[1]["description"].startswith("waiting in all_gather")
+    assert paused.location(1) == "@backward"
+    pause_ends = time.monotonic() + 30
+    plain = editor.launch(program="train.py", noDebug=True, **config).start()
+    assert plain.finish() == 0
+    time.sleep(max(pause_ends - time.monotonic(), 0))  # The pause itself, which is what is being tested.
+    paused.resume()
+    assert paused.finish() == 0
+    assert len(final_losses(plain.output)) == 2
+    assert final_losses(paused.output) == final_losses(plain.output)

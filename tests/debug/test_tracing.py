@@ -1,8 +1,8 @@
 """The tracer is off wherever no stop needs it, and that never costs a stop."""
 
-import sys
-
 import pytest
+
+from support.jobs import IS_BEFORE_312
 
 IS_TRACED = "bool(sys.gettrace() or (hasattr(sys, 'monitoring') and sys.monitoring.get_events(0)))"
 
@@ -18,7 +18,7 @@ def launch(editor, script, library, **config):
     return editor.launch(program=str(script), launcherArgs=["--num_gpus", "1"], env=env, **config)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring costs an import little")
+@pytest.mark.skipif(not IS_BEFORE_312, reason="sys.monitoring costs an import little")
 def test_a_library_imports_untraced_and_its_errors_read_as_ever(editor, write, library):
     write(library / "heavy.py", "import sys\nprint('traced', bool(sys.gettrace()))\nimport missing\n")
     script = write("train.py", "import heavy\n\ndef main():\n    pass  # @main\n")

@@ -17,6 +17,7 @@ from support.waiting import DEADLINE_SECONDS, eventually
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # `make matrix` names another stack's interpreter here.
 PYTHON = os.environ.get("DSDEBUG_TEST_PYTHON", sys.executable)
+IS_BEFORE_312 = not subprocess.call([PYTHON, "-S", "-c", "import sys; sys.exit(sys.version_info >= (3, 12))"])
 DSDEBUG = [PYTHON, "-m", "dsdebug"]
 
 

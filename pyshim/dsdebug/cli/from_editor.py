@@ -63,7 +63,7 @@ def _prepare(request: Json) -> Launch:
                 os.environ[name] = value
     except (OSError, ValueError) as error:
         raise UserError(f"cannot set the job's cwd and env: {error}") from None
-    python = request["python"] or sys.executable
+    python, *python_args = request["python"] or [sys.executable]
     _put_on_path(os.path.dirname(python))
     if request["command"]:
         launch = exec_command.prepare(exec_command.parse([*request["options"], "--", *request["command"]]))
@@ -76,6 +76,10 @@ def _prepare(request: Json) -> Launch:
                 'The script goes in "program", and its own flags in "args".'
             )
         launch = run_command.prepare(options, python)
+        for command in launch.spec.commands:
+            if python in command.argv:
+                after_python = command.argv.index(python) + 1
+                command.argv[after_python:after_python] = python_args
     no_debug = request["no_debug"]
     ticket = launch.ticket._replace(wait=True, lift_timeouts=not no_debug, no_debug=no_debug)
     several = len(launch.spec.commands) > 1

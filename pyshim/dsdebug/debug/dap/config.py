@@ -97,17 +97,16 @@ def launch_request(config: Json) -> Json:
     }
 
 
-def _interpreter(config: Json, workspace: str) -> str | None:
+def _interpreter(config: Json, workspace: str) -> list[str] | None:
+    """With its own arguments, if `python` is a list."""
     named = config.get("python")
-    if isinstance(named, list) and len(named) == 1:
-        named = named[0]
-    python: str | None = typed({"python": named}, "python", str)
+    python, *arguments = [named] if isinstance(named, str) else words(config, "python") or [""]
     if not python:
         return None
     found = shutil.which(os.path.join(workspace, os.path.expanduser(python)) if os.sep in python else python)
     if found is None:
         raise UserError(f'the interpreter {python}, named by "python", does not exist or is not executable.')
-    return os.path.abspath(found)
+    return [os.path.abspath(found), *arguments]
 
 
 def _environment(config: Json, workspace: str) -> dict[str, str | None]:

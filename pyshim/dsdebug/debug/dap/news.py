@@ -9,7 +9,7 @@ from dsdebug.debug.dap.threads import ThreadList
 from dsdebug.debug.group import Group, Observer
 from dsdebug.debug.model import Member, Thread
 from dsdebug.debug.settings import Settings
-from dsdebug.diagnose.classify import exit_finding, is_follow_on
+from dsdebug.diagnose.classify import is_follow_on
 from dsdebug.job.client import Host
 from dsdebug.job.evidence import read_exception
 from dsdebug.job.protocol import Json
@@ -37,9 +37,6 @@ class News(Observer):
             self._tell_once(member, f"{member.name} cannot be debugged, and runs on: {member.problem}")
         if member.is_rank and member.about["state"] == "failed":
             self._has_failure = True
-            if self.group.stopped:
-                death = exit_finding(member.about["status"] or 1, [member.rank]).summary
-                self._tell_once(member, f"{death} The others stay until you continue.")
 
     def on_stop(self, thread: Thread) -> None:
         assert thread.stop

@@ -1,0 +1,46 @@
+"""Runs the core journeys on the named stacks of tests/support/stacks.py, building them first if need be."""
+
+import argparse
+import subprocess
+import sys
+
+from stacks import STACKS, build
+
+JOURNEYS = [
+    "tests/debug/test_breakpoints.py::test_each_rank_stops_with_its_own_locals_and_only_the_first_takes_the_focus",
+    "tests/debug/test_breakpoints.py::test_an_uncaught_exception_stops_in_the_users_frame_with_its_locals",
+    "tests/debug/test_collectives.py::test_stepping_and_the_console_among_collectives",
+    "tests/debug/test_stepping.py::test_a_rank_paused_in_c_stops_for_real_when_it_comes_out",
+    "tests/debug/test_stock_debugpy.py::test_several_ranks_under_stock_debugpy_are_one_session_each",
+    "tests/debug/test_tracepoints.py::test_equal_values_are_folded_at_each_visit",
+    "tests/debug/test_tracing.py::test_a_breakpoint_added_in_a_running_loop_hits_and_the_tracer_goes_with_it",
+    "tests/debug/test_workers.py::test_any_multiprocessing_worker_stops_under_its_rank",
+    "tests/failures/test_hangs.py::test_a_lost_connection_is_folded_under_the_crash_that_caused_it",
+]
+ZERO_JOURNEY = (
+    "tests/debug/test_real_deepspeed.py::test_two_zero_ranks_stop_and_end_with_the_stock_loss[train]"
+)
+# A test that ended this build half way would leave a lock for all the others.
+BUILD_OP = "import deepspeed.comm.torch as backend; getattr(backend, 'build_shm_op', lambda: None)()"
+
+
+def passes(stack):
+    print(f"== Python {stack.python_version}, torch {stack.torch}, DeepSpeed {stack.deepspeed}", flush=True)
+    environ = {**stack.environ(), "DSDEBUG_TEST_PYTHON": stack.python}
+    journeys = [ZERO_JOURNEY, *JOURNEYS] if stack.trains_zero else JOURNEYS
+    return not subprocess.call([sys.executable, "-m", "pytest", "-q", "-n", "2", *journeys], env=environ)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(STACKS)}; all if none")
+    stacks = [STACKS[name] for name in parser.parse_args().names or STACKS]
+    for stack in stacks:
+        build(stack)
+        subprocess.run([stack.python, "-c", BUILD_OP], env=stack.environ(), check=stack.trains_zero)
+    if failed := [stack.name for stack in stacks if not passes(stack)]:
+        sys.exit(f"The journeys failed on: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
