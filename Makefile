@@ -8,11 +8,16 @@ VSIX := dist/dsdebug.vsix
 STAGE := dist/stage
 PACKAGED := $(shell find extension pyshim scripts -type f -not -name '*.pyc')
 
-.PHONY: test lint demo dist wheel vsix extension screenshot bench system shm-op clean
+.PHONY: test matrix lint demo dist wheel vsix extension screenshot bench system shm-op clean
 .NOTPARALLEL:
 
+# The oldest and the newest stack. Without micromamba they cannot be built, which only CI takes for a failure.
 test: system shm-op lint vsix
+	if command -v micromamba >/dev/null || [ "$$CI" = true ]; then python scripts/matrix.py ds0.12 newest; fi
 	pytest -n 2 $(ARGS)
+
+matrix: system $(VENV)
+	python scripts/matrix.py $(ARGS)
 
 lint: $(VENV) $(NODE)
 	ruff check

@@ -3,7 +3,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-DEBIAN_PACKAGES=(chromium g++ git numactl iproute2 pdsh openssh-server slurmctld slurmd slurm-client munge)
+DEBIAN_PACKAGES=(
+    chromium g++ git numactl iproute2 pdsh openssh-client openssh-server openmpi-bin
+    slurmctld slurmd slurm-client munge
+)
 CODE_SERVER=code-server=4.114
 
 missing_packages() {

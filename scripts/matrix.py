@@ -7,7 +7,7 @@ import sys
 from stacks import STACKS, build
 
 JOURNEYS = [
-    "tests/debug/test_breakpoints.py::test_each_rank_stops_with_its_own_locals_and_only_the_first_takes_the_focus",
+    "tests/debug/test_breakpoints.py::test_each_rank_stops_with_its_own_locals_and_one_takes_the_focus",
     "tests/debug/test_breakpoints.py::test_an_uncaught_exception_stops_in_the_users_frame_with_its_locals",
     "tests/debug/test_collectives.py::test_stepping_and_the_console_among_collectives",
     "tests/debug/test_stepping.py::test_a_rank_paused_in_c_stops_for_real_when_it_comes_out",
@@ -17,9 +17,7 @@ JOURNEYS = [
     "tests/debug/test_workers.py::test_any_multiprocessing_worker_stops_under_its_rank",
     "tests/failures/test_hangs.py::test_a_lost_connection_is_folded_under_the_crash_that_caused_it",
 ]
-ZERO_JOURNEY = (
-    "tests/debug/test_real_deepspeed.py::test_two_zero_ranks_stop_and_end_with_the_stock_loss[train]"
-)
+ZERO_JOURNEY = "tests/debug/test_real_deepspeed.py::test_zero_ranks_stop_and_end_with_the_stock_loss[train]"
 # A test that ended this build half way would leave a lock for all the others.
 BUILD_OP = "import deepspeed.comm.torch as backend; getattr(backend, 'build_shm_op', lambda: None)()"
 

@@ -23,7 +23,7 @@ LOOP = """
 """
 
 
-def test_each_rank_stops_with_its_own_locals_and_only_the_first_takes_the_focus(debug):
+def test_each_rank_stops_with_its_own_locals_and_one_takes_the_focus(debug):
     session = debug(LOOP, ranks=3, break_at="@print")
     stops = session.wait_for_stops(3)
     assert list(session.threads()) == ["rank 0", "rank 1", "rank 2"]

@@ -103,7 +103,13 @@ def test_nothing_outlives_the_session(debug, runtime_folder, console, how):
 
 
 def test_disconnect_without_terminating_leaves_a_job_in_its_terminal(debug, editor, tmp_path):
-    source = "import os, time\nx = 1  # @here\nwhile not os.path.exists('end'):\n    time.sleep(0.01)\nprint('done')"
+    source = """
+        import os, time
+        x = 1  # @here
+        while not os.path.exists("end"):
+            time.sleep(0.01)
+        print("done")
+    """
     session = debug(source, break_at="@here", console="integratedTerminal")
     session.wait_for_stops(2)
     session.request("disconnect", terminateDebuggee=False)

@@ -17,10 +17,9 @@ def final_losses(output):
 @pytest.mark.parametrize(
     ("script", "config", "marker"),
     [("train.py", "zero3.json", "@backward"), ("finetune.py", "zero2.json", "@loss")],
+    ids=["train", "finetune"],
 )
-def test_two_zero_ranks_stop_in_one_session_and_end_with_the_stock_loss(
-    debug, terminal, script, config, marker
-):
+def test_zero_ranks_stop_and_end_with_the_stock_loss(debug, terminal, script, config, marker):
     args = ["--deepspeed", config]
     session = debug(EXAMPLES / script, break_at=marker, args=args, cwd=str(EXAMPLES))
     assert session.locations(2) == {0: marker, 1: marker}

@@ -7,6 +7,7 @@ Collectives are watched on `ProcessGroup`, below torch's functions: those stay t
 import contextlib
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -21,6 +22,8 @@ C10D = "torch.distributed.distributed_c10d"
 
 # Short of the 24 days at which a count of milliseconds overflows 32 bits.
 LIFTED = timedelta(days=20)
+# It aborts a process whose NCCL watchdog thread stands still, whatever the timeout.
+_NCCL_MONITOR = "TORCH_NCCL_ENABLE_MONITORING"
 _COLLECTIVES = {
     "all_reduce": "allreduce allreduce_coalesced",
     "all_gather": "allgather allgather_coalesced",
@@ -94,6 +97,8 @@ class ProcessGroups:
                 return make_group(*args, **kwargs)
             if lifted := self._ledger.lifted:
                 kwargs["timeout"] = LIFTED
+                if _NCCL_MONITOR not in os.environ:
+                    os.putenv(_NCCL_MONITOR, "0")  # For C++ alone: the program's os.environ stays as it is.
             if self._world_timeout or args[1] is None:  # Already meeting, or not a member.
                 made = make_group(*args, **kwargs)
             else:
