@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from dsdebug.launch.handoff import slurm_via
 from support.desk import COUNTING, Desk, login_launcher, processes_on
 from support.jobs import EXAMPLES, PYTHON
 from support.slurm import start_slurm
@@ -181,6 +182,10 @@ def test_slurm_names_the_hosts_and_srun_carries_the_session(tmp_path, terminal, 
         assert session.locations(2) == {0: "@rest", 1: "@rest"}
 
         job_id = slurm.node.run(["squeue", "--noheader", "--format=%i"]).stdout.strip()
+        assert desk.job(2, f"--via={json.dumps(slurm_via(job_id))}", state="stopped")
+        assert (
+            "Slurm names no host for job 999" in desk.run("jobs", "--via=srun --jobid 999 -w {host}").stderr
+        )
         via = f"--via={json.dumps(slurm.via(job_id))}"
         from_outside = json.loads(terminal.run("jobs", "--json", "--hosts=node1", via).stdout)
         assert [rank["state"] for rank in from_outside[0]["ranks"]] == ["stopped", "stopped"]

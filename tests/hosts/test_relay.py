@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from dsdebug import __version__
-from dsdebug.job.protocol import VERSION, decode, encode
+from dsdebug.job.protocol import MAX_MESSAGE_BYTES, VERSION, decode, encode
 from dsdebug.job.relay import GREETING
 from support.jobs import DSDEBUG
 from support.waiting import eventually
@@ -143,3 +143,30 @@ def test_a_listing_on_one_host_does_without_asyncio(job, terminal):
     assert job["id"] in imported.stdout
     assert "dsdebug.job.survey" in imported.stderr
     assert "asyncio" not in imported.stderr
+
+
+def test_another_version_that_speaks_our_protocol_is_named_and_used(job, terminal):
+    listing = jobs_via(terminal, ["sh", "-c", f"sh | sed -u '/greeting/s/{__version__}/9.0/'"], "--hosts=a")
+    assert [listed["id"] for listed in json.loads(listing.stdout)] == [job["id"]]
+    assert f"a has dsdebug 9.0, and this host has {__version__}. They can talk" in listing.stderr
+
+
+@pytest.mark.root
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give files to another account")
+@pytest.mark.parametrize("foreign", [None, "", "0123abcd", "0123abcd/dsdebug"])
+def test_the_far_shell_runs_the_dsdebug_that_a_job_names_only_if_the_user_wrote_that(
+    terminal, write, tmp_path, foreign
+):
+    python = write("python", f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+    python.chmod(0o755)
+    write("far/0123abcd/dsdebug", f"{python}\n{python}\n")
+    if foreign is not None:
+        os.chown(tmp_path / "far" / foreign, 65534, 65534)
+    jobs_via(terminal, ["env", f"DSDEBUG_RUNTIME_DIR={tmp_path}/far"])
+    assert (tmp_path / "ran").exists() == (foreign is None)
+
+
+def test_an_oversized_message_through_a_relay_costs_only_that_connection(job, terminal):
+    flood = subprocess.run([*DSDEBUG, "relay"], input=b"x" * (MAX_MESSAGE_BYTES + 2), capture_output=True)
+    assert (flood.returncode, flood.stdout, flood.stderr) == (0, b"", b"")
+    assert terminal.job(2)["id"] == job["id"]

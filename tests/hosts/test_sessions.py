@@ -116,11 +116,11 @@ def test_ranks_resume_and_the_user_is_told_when_a_relay_dies_or_packets_are_lost
 
 def test_an_unreachable_host_is_named_at_both_ends_and_the_other_is_debugged(cluster, desk, script):
     via = ["sh", "-c", 'test "$0" = node1 || set -- -p 1 "$@"; exec ssh "$0" "$@"', "{host}"]
+    (cluster["node2"].home / ".bashrc").write_text("export DSDEBUG_LINK_TIMEOUT=1\n")
     session = stop_at_beat(press_f5(desk, script, via=via), script, 1)
-    session.expect_output(
-        "cannot reach node2: ssh: connect to host node2 port 1: Connection refused. Any ranks"
-    )
-    session.expect_output("the ranks on node2 wait for a debugger, and none has reached them")
+    session.expect_output("cannot reach node2: ssh: connect to host node2 port 1: Connection refused.")
+    session.expect_output("the debugger has not reached node2, so its ranks start without it")
+    desk.expect_progress(1)
     session.request("terminate")
     session.wait_for_event("terminated")
     eventually(lambda: not processes_on(cluster["node2"], script))
@@ -164,3 +164,12 @@ def test_a_container_with_other_paths_is_reached_by_via_alone(cluster, editor, t
     stop_at_beat(session, script, 2)
     assert session.frames(0)[0]["source"]["path"] == str(script)
     assert session.evaluate("os.getcwd()") == repr("/run/it's a $(box)")
+
+
+def test_one_no_ssh_launch_on_each_host_is_one_job(cluster, terminal, editor, script):
+    desk = Desk(cluster["node2"], terminal, editor)
+    flags = ["--hostfile", cluster.hostfile(), "--no_ssh", "--master_addr", "node1"]
+    for number, host in enumerate(cluster.hosts):
+        desk.start(*flags, "--node_rank", number, script, on=host)
+    desk.job(2)
+    stop_at_beat(desk.begin("attach"), script, 2)

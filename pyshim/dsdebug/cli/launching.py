@@ -34,7 +34,8 @@ def launch_and_wait(launch: Launch) -> int:
 async def see_through(launch: Launch, on_start: Callable[[Front], None] = lambda _: None) -> int:
     """The job's status: -N for signal N."""
     launch = _under_stock_debugger(launch)
-    ticket = launch.ticket._replace(owned=launch.spec.owned)
+    brings_debugger = launch.ticket.wait and not launch.spec.announces_wait
+    ticket = launch.ticket._replace(owned=launch.spec.owned, brings_debugger=brings_debugger)
     registry.rehearse(registry.job_folder(ticket.job, ticket.runtime))
     if ticket.listen is not None:
         _announce_ports(ticket.listen, launch.plan)

@@ -33,7 +33,7 @@ class Hosts:
         self._via = via
         self._take_over = take_over
         self._known: list[Host] = []  # With those that were lost: their ranks have been let go for good.
-        self._follower = Follower(self._parts, self._serve, self._say_problem)
+        self._follower = Follower(self._parts, self._serve, say)
         self._told_all: dict[Host, bool] = {}
 
     async def attach(self, reached: Sequence[Host], problems: Sequence[str] = ()) -> None:
@@ -44,7 +44,7 @@ class Hosts:
             raise failure
         self._follower.said.update(problems)
         for problem in problems:
-            self._say_problem(problem)
+            self._say(problem)
 
     async def attach_to_launched(self, job: str) -> asyncio.Task[None]:
         """To a job that has just been launched on this host. Returns the task that follows it."""
@@ -103,7 +103,7 @@ class Hosts:
         try:
             await self._attach(host)
         except UserError as error:
-            self._say_problem(f"on {host.name}, {error}")
+            self._say(f"on {host.name}, {error}")
         await asyncio.shield(host.peer.closed)
 
     async def _refresh(self, host: Host) -> None:
@@ -124,7 +124,3 @@ class Hosts:
             if self._told_all.get(host) != has_all:
                 self._told_all[host] = has_all
                 host.peer.notify("coverage", has_all=has_all)
-
-    def _say_problem(self, text: str) -> None:
-        waits = any(part["starts_waiting"] for part in self._parts()) and text.startswith("cannot")
-        self._say(f"{text} Any ranks that wait there for a debugger go on waiting." if waits else text)

@@ -1,14 +1,12 @@
 """Reaches the supervisors of the user's jobs."""
 
 import asyncio
-import contextlib
 from dataclasses import dataclass
 
 from dsdebug.errors import UserError
 from dsdebug.job import registry
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import VERSION, CallError, Json
-from dsdebug.job.survey import only_job
 
 ANSWER_SECONDS = 10.0
 
@@ -42,26 +40,3 @@ async def connect(job: str) -> Host:
         if isinstance(error, ConnectionRefusedError):
             registry.remove_if_abandoned(folder)
         raise UserError(f"there is no live job {job} on this host. `dsdebug jobs` lists them.") from None
-
-
-async def connect_all() -> list[Host]:
-    """Every job that answers, oldest first."""
-
-    async def attempt(job: str) -> Host | None:
-        with contextlib.suppress(UserError):
-            return await connect(job)
-        return None
-
-    return [host for host in await asyncio.gather(*map(attempt, registry.job_ids())) if host]
-
-
-async def connect_one(job: str | None) -> Host:
-    """`job` may be left out when there is one."""
-    if job:
-        return await connect(job)
-    hosts = await connect_all()
-    if len(hosts) != 1:
-        for host in hosts:
-            host.peer.close()
-    only_job([host.about for host in hosts], "on this host")
-    return hosts[0]

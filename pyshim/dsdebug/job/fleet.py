@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import math
 import os
-import select
 import signal
 import time
 from collections.abc import Callable
@@ -18,18 +17,18 @@ from functools import partial
 from dsdebug.job import linux
 from dsdebug.job.children import until
 from dsdebug.job.client import Host
-from dsdebug.job.ending import SHORT_GRACE_SECONDS, remove_shared_memory
+from dsdebug.job.ending import SHORT_GRACE_SECONDS
 from dsdebug.job.following import Follower
-from dsdebug.job.lease import Lease, attach_advice
+from dsdebug.job.lease import Lease
+from dsdebug.job.outpost import Outpost
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.remote import own_part, targets_of
-from dsdebug.job.state import Job, Process
+from dsdebug.job.state import Job
 
 _TICK_SECONDS = 0.25
 # How long a supervisor stays for a launcher whose tie has broken.
 _RETIE_SECONDS = 10.0
-_UNATTENDED_SECONDS = 5.0
 
 
 @dataclass
@@ -45,17 +44,14 @@ class Fleet:
     def __init__(self, job: Job, lease: Lease) -> None:
         self._job = job
         self._lease = lease
+        self.outpost = Outpost(job, lease)
         self._ties: dict[Peer, _Tie] = {}
         self._follower = Follower(self._known, self._serve, lambda text: job.say(f"dsdebug: {text}"))
         self.is_home = False  # The job was launched here.
         self._leads = False
         self._is_ending = False
         self._untied_at = -math.inf
-        self._waiting_since = math.inf
         self._paused_since = math.inf
-        self._has_spoken = False
-        self._terminated: set[int] = set()
-        self._cleared: set[int] = set()
         self._debugger_has_all = True
 
     @property
@@ -82,7 +78,7 @@ class Fleet:
                 self._share_pauses()
                 on_tick()
                 if not self.is_home:
-                    await self._look_after_ranks()
+                    await self.outpost.review(self._has_launcher)
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
             self._follower.stop()
@@ -109,29 +105,19 @@ class Fleet:
         family = set(linux.descendants(os.getpid()))
         strays = [rank for rank in job.ranks if not rank.ended and rank.pid not in family]
         far = asyncio.gather(*(peer.call("end_ranks") for peer in ours), return_exceptions=True)
-        self._signal(strays, signal.SIGTERM)
+        self.outpost.send(strays, signal.SIGTERM)
 
         def all_ended() -> bool:
             return far.done() and all(rank.ended for rank in strays)
 
         await until(lambda: all_ended() or is_time_up(), math.inf)
         if not all_ended():
-            self._signal(strays, signal.SIGKILL)
+            self.outpost.send(strays, signal.SIGKILL)
             for peer in ours:
                 peer.notify("end_ranks", seconds=0)
             await until(all_ended, SHORT_GRACE_SECONDS)
         far.cancel()
         self._follower.stop()
-
-    async def end_ranks(self, seconds: float = 3600) -> None:
-        """Ends this host's ranks, by force after `seconds`."""
-        job = self._job
-        self._is_ending = True
-        self._signal(job.ranks, signal.SIGTERM)
-        if not await until(lambda: all(rank.ended for rank in job.ranks), seconds):
-            self._signal(job.live, signal.SIGKILL)
-            await until(lambda: not job.live, SHORT_GRACE_SECONDS)
-        self._remove_shared_memory()
 
     def _known(self) -> list[Json]:
         return [own_part(self._job), *(host.about for host in self._job.links)]
@@ -196,53 +182,3 @@ class Fleet:
                 peer.notify("pause", paused=news[0], waiting=news[1])
         self._lease.paused_elsewhere = bool(pausers)
         self._lease.review_patience()
-
-    async def _look_after_ranks(self) -> None:
-        """On a host where the job was not launched."""
-        job, now = self._job, time.monotonic()
-        is_unattended = not self._has_launcher and any(rank.awaits_debugger for rank in job.ranks)
-        self._waiting_since = min(self._waiting_since, now) if is_unattended else math.inf
-        if now - self._waiting_since > _UNATTENDED_SECONDS and not self._has_spoken:
-            self._has_spoken = job.ticket.listen is None
-            if self._has_spoken:
-                job.say(
-                    f"dsdebug: the ranks on {job.host} wait for a debugger, and none has reached them.\n"
-                    f'{attach_advice(job)}\n  From another host, give "hosts" and "via" too.'
-                )
-        # A broken tie alone ends nothing: a network's bad minute must not cost a run.
-        if not job.ticket.owned or self._has_launcher:
-            return
-        if not job.live:
-            self._remove_shared_memory()
-        elif self._is_ending or all(map(_is_cut_off, job.live)):
-            await self.end_ranks(SHORT_GRACE_SECONDS)
-
-    def _remove_shared_memory(self) -> None:
-        """Once, since the next job may use the same port."""
-        met = [rank for rank in self._job.ranks if rank.facts.get("met") and rank.pid not in self._cleared]
-        self._cleared.update(rank.pid for rank in met)
-        remove_shared_memory(filter(None, (rank.facts.get("rendezvous") for rank in met)))
-
-    def _signal(self, processes: list[Process], number: int) -> None:
-        """A second SIGTERM would interrupt a handler for the first."""
-        for process in processes:
-            if not process.ended and (number == signal.SIGKILL or process.pid not in self._terminated):
-                process.signalled = True
-                self._terminated.add(process.pid)
-                linux.send_signal([process.pid], number)
-
-
-def _is_cut_off(process: Process) -> bool:
-    """Nobody reads its output, or its launcher's: the login that started it has ended."""
-    return any(map(_writes_to_nobody, [process.pid, *list(linux.ancestors(process.pid))[:1]]))
-
-
-def _writes_to_nobody(pid: int) -> bool:
-    path = f"/proc/{pid}/fd/1"
-    with contextlib.suppress(OSError):
-        if os.readlink(path).startswith("pipe:"):
-            with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
-                poll = select.poll()
-                poll.register(pipe, select.POLLERR)
-                return bool(poll.poll(0))
-    return False

@@ -7,12 +7,12 @@ from dsdebug.errors import UserError
 
 LIMIT_VARIABLE = "DSDEBUG_LINK_TIMEOUT"
 _BEATS_PER_LIMIT = 10
-_DEFAULT_LIMIT = 20.0
+DEFAULT_LIMIT = 20.0
 
 
 def silence_limit() -> float:
     """How long another host may take to answer."""
-    text = os.environ.get(LIMIT_VARIABLE) or str(_DEFAULT_LIMIT)
+    text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT)
     try:
         if 1 <= float(text) <= 3600:
             return float(text)

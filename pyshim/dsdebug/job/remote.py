@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import subprocess
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dsdebug.errors import UserError
 from dsdebug.job import client, route
 from dsdebug.job.client import Host
+from dsdebug.job.heartbeat import silence_limit
 from dsdebug.job.parts import group_parts, is_whole, missing_ranks
 from dsdebug.job.protocol import Json
 from dsdebug.job.route import add_host_options
@@ -149,7 +151,7 @@ async def reach(
     """
     local, unheard = await asyncio.to_thread(survey)
     with contextlib.closing(_Search(job_id, local)) as search:
-        targets = _asked_for(hosts, via, local)
+        targets = await _asked_for(hosts, via, local)
         await search.look(targets)
         jobs = group_parts(search.parts)
         if job_id:
@@ -178,7 +180,7 @@ async def list_jobs(
 ) -> tuple[list[list[Json]], list[str]]:
     """The parts of each job on the given hosts or, if none are given, of each job that `local` has."""
     with contextlib.closing(_Search(None, local, with_pulses=with_pulses)) as search:
-        targets = _asked_for(hosts, via, local)
+        targets = await _asked_for(hosts, via, local)
         await search.look(targets)
         jobs = [job for job in group_parts(search.parts) if not targets or search.was_seen_far(job)]
         await search.look_further(jobs, via)
@@ -225,11 +227,28 @@ def own_part(job: Job) -> Json:
     }
 
 
-def _asked_for(hosts: Sequence[str], via: Sequence[str], local: list[Json]) -> list[Target]:
+async def _asked_for(hosts: Sequence[str], via: Sequence[str], local: list[Json]) -> list[Target]:
     if hosts or not route.names_host(via):
         return named_targets(hosts, via)
+    if slurm_job := route.slurm_job_of(via):
+        return named_targets(await asyncio.to_thread(_slurm_hosts, slurm_job), via)
     if any(part["hosts"] for part in local):
         return []  # The job will name them.
     if allocated := route.slurm_route(os.environ)[0]:
         return named_targets(allocated, via)
     raise UserError(f'"via" has {route.HOST}, so it needs "hosts" too.')
+
+
+def _slurm_hosts(job: str) -> list[str]:
+    command = ["squeue", "--noheader", "--format=%N", f"--jobs={job}"]
+    try:
+        answer = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=silence_limit()
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(
+            f'cannot ask Slurm for the hosts of job {job}: {error}. Name them in "hosts".'
+        ) from None
+    if hosts := route.parse_hosts(",".join(answer.stdout.split())):
+        return hosts
+    raise UserError(f"Slurm names no host for job {job}: {answer.stderr.strip() or 'it is not running.'}")

@@ -88,7 +88,7 @@ def via_command(via: Sequence[str], host: str | None) -> list[str]:
 
 def via_environment(via: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in environ.items() if name not in ("DISPLAY", "WAYLAND_DISPLAY")}
-    if os.path.basename(via[0]) == "srun" and any(word.startswith("--jobid") for word in via):
+    if slurm_job_of(via):
         # srun would apply the job's task counts, labels and output files to our step.
         kept = {
             name: value
@@ -108,6 +108,12 @@ def slurm_route(environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
     except UserError:  # The user's job must start all the same.
         hosts = []
     return hosts, list(slurm_via(environ["SLURM_JOB_ID"])) if hosts else []
+
+
+def slurm_job_of(via: Sequence[str]) -> str | None:
+    """The Slurm job that an srun `via` enters."""
+    found = re.search(r" --jobid[ =](\S+)", " ".join(via))
+    return found[1] if found and os.path.basename(via[0]) == "srun" else None
 
 
 def launch_route(hosts: list[str], via: list[str], environ: Mapping[str, str]) -> tuple[list[str], list[str]]:

@@ -113,7 +113,7 @@ class Server:
             "forward": partial(self._lease.forward, peer),
             "stop_job": self._stop,
             "tie": partial(self.fleet.accept_tie, peer),
-            "end_ranks": self.fleet.end_ranks,
+            "end_ranks": self.fleet.outpost.end_ranks,
             "coverage": self.fleet.learn_coverage,
             **self._reporter.client_calls,
         }
@@ -121,7 +121,7 @@ class Server:
 
     async def _stop(self) -> None:
         if self._job.ticket.owned and not self.fleet.is_home:
-            await self.fleet.end_ranks(SHORT_GRACE_SECONDS)
+            await self.fleet.outpost.end_ranks(SHORT_GRACE_SECONDS)
         else:
             self._stop_job()
 
@@ -151,7 +151,6 @@ class Server:
             "debugger": self._lease.holder_name,
             "waiting": self.fleet.is_waiting_elsewhere
             or any(process.hold or process.awaits_debugger for process in job.live),
-            "starts_waiting": job.ticket.wait,
         }
 
     async def _pulses(self) -> list[Json]:

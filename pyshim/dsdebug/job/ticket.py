@@ -31,6 +31,7 @@ class Ticket(NamedTuple):
     hang_after: float = DEFAULT_HANG_AFTER
     lift_timeouts: bool = False
     no_debug: bool = False
+    brings_debugger: bool = False  # The ranks wait for the launch's own, as under F5.
     owned: bool = False  # When its launcher ends, all of it ends.
     hosts: Sequence[str] = ()  # All of them, where the launch names them.
     via: Sequence[str] = ()
