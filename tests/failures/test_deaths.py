@@ -193,6 +193,11 @@ def test_a_command_that_has_nothing_to_do_with_ranks_fails_in_silence(jobs):
     assert (job.status, job.output, jobs.findings) == (7, "", [])
 
 
+def test_a_dsdebug_inside_the_command_reports_alone(jobs):
+    job = jobs.exec(ONE_FAILS.format("time.sleep(1); 1 / 0"), "dsdebug --num_gpus 2 train.py").wait()
+    assert job.stderr.count("Try:") == job.stderr.count("[exception]") == 1
+
+
 @pytest.mark.parametrize(
     ("command", "why"),
     [

@@ -131,6 +131,12 @@ def test_a_rank_with_fewer_batches_is_blamed_though_it_ended_cleanly(jobs):
 
 
 @pytest.mark.deepspeed
+def test_a_mismatch_that_makes_gloo_abort(jobs):
+    jobs.run(GLOO + "dist.all_reduce(torch.ones(4000 if RANK else 4))", ranks=2).wait()
+    assert verdicts(jobs.findings) == [("collective-mismatch", [])]
+
+
+@pytest.mark.deepspeed
 def test_a_lost_connection_is_folded_under_the_crash_that_caused_it(jobs):
     source = """
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

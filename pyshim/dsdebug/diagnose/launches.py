@@ -86,6 +86,14 @@ def unjoined_finding(launcher: str | None, obstacles: Sequence[Obstacle], unhear
     return redacted(Finding("no-ranks-joined", "warning", summary, (), evidence, tuple(advice)))
 
 
+def _explained(output: str) -> list[Finding]:
+    """With no rank to ask, what the command printed is all there is."""
+    from dsdebug.diagnose.log_reader import explain_log  # Slow to import, and a job seldom needs it.
+
+    found = explain_log([output.encode()])
+    return [finding for finding in found if finding.severity == "error" and finding.id != "exit-status"][-1:]
+
+
 def command_findings(
     status: int, launcher: str | None, survey: Survey, errors: Sequence[Raised], output: str
 ) -> list[Finding]:
@@ -98,6 +106,8 @@ def command_findings(
     ranks = survey.ranks
     if launcher is None and not ranks and not survey.problems:
         return []
+    if not ranks and (logged := _explained(output)):
+        return logged
     how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
     evidence = []
     for diagnosis in raised[-1:]:

@@ -22,7 +22,8 @@ _RECENT_SECONDS = 10.0
 
 
 class Outsiders:
-    def __init__(self) -> None:
+    def __init__(self, job_id: str) -> None:
+        self._mark = job_id.encode().hex()  # As it reads in a ticket.
         self.launcher: str | None = None
         self.saw_rank = False
         self.obstacles: list[Obstacle] = []
@@ -38,6 +39,9 @@ class Outsiders:
             if not (launcher or is_rank or starts_container(argv)):
                 continue
             if is_tunnel(pid) or (launcher or "").startswith("dsdebug"):
+                continue
+            # A dsdebug inside the command has a job of its own, and reports on that.
+            if environ.get(TICKET_VARIABLE) and self._mark not in environ[TICKET_VARIABLE]:
                 continue
             has_hook = environ.get(HOOK_VARIABLE, "\0") in environ.get("PYTHONPATH", "")
             found = obstacle(Outsider(tuple(argv), executable, TICKET_VARIABLE in environ, has_hook))

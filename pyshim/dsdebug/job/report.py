@@ -23,7 +23,7 @@ from dsdebug.job.protocol import Json
 from dsdebug.job.remote import other_hosts
 from dsdebug.job.snapshots import survey_hosts
 from dsdebug.job.state import Job, Process
-from dsdebug.job.witness import Witness, log_behind, read_tail
+from dsdebug.job.witness import Witness, read_tail
 
 # Most jobs are over this soon after a death, and then one report, at the end, is enough.
 _WIND_DOWN_SECONDS = 1.2
@@ -45,9 +45,9 @@ class Reporter:
         self._job = job
         self._lease = lease
         self._witness = Witness(job)
-        self._outsiders = Outsiders()
+        self._outsiders = Outsiders(job.ticket.job)
         self._is_launching = False
-        self._own_log: tuple[str, int] | None = None
+        self._printed_from = _printed_bytes()
         self._tasks: set[asyncio.Future[None]] = set()
         self._heard: dict[str, HostSnapshot] = {}  # Other hosts, whose supervisors may since have gone.
         self._relieved_at = -math.inf  # When a launching supervisor last asked us, in order to report.
@@ -92,7 +92,7 @@ class Reporter:
 
     async def watch(self) -> None:
         """Runs for as long as the job does."""
-        self._is_launching, self._own_log = self._job.has_terminal, log_behind("self")
+        self._is_launching = self._job.has_terminal
         try:
             await asyncio.gather(self._weigh(), self._watch_for_stalls(), self._watch_for_outsiders())
         finally:
@@ -247,7 +247,7 @@ class Reporter:
             self._keep(unjoined := self._unjoined(survey))
             self._tell(unjoined)
         if not findings and status and not deaths.was_interrupted(survey.ranks, status):
-            output = read_tail(*self._own_log) if self._own_log else ""
+            output = "" if self._printed_from is None else read_tail("/proc/self/fd/2", self._printed_from)
             errors = recent_errors(self._job.folder)
             findings = launches.command_findings(status, self._launcher(), survey, errors, output)
         self._fail(findings)
@@ -270,10 +270,7 @@ class Reporter:
         """A value that changes when the job prints; None if we cannot tell."""
         if self._job.ticket.planned:
             return tuple(hash(bytes(rank.tail)) for rank in self._job.ranks)
-        with contextlib.suppress(OSError):
-            if stat.S_ISREG((found := os.fstat(2)).st_mode):
-                return found.st_size
-        return None
+        return _printed_bytes()
 
     def _keep(self, warnings: Sequence[Finding]) -> None:
         self._warnings = [*self._warnings, *warnings][-_MAX_FINDINGS:]
@@ -296,6 +293,14 @@ class Reporter:
                 file.write(findings_json([*self._failure, *self._earlier, *warnings]) + "\n")
         except OSError as error:
             self._job.say(f"dsdebug: cannot write the report {self.report_file}: {error.strerror}.")
+
+
+def _printed_bytes() -> int | None:
+    """The size of our stderr, which a command of the user's shares, if it is a file."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((found := os.fstat(2)).st_mode):
+            return found.st_size
+    return None
 
 
 def job_status(

@@ -40,7 +40,7 @@ class _Record:
     proof: Proof | None = None
 
 
-def log_behind(pid: int | str) -> tuple[str, int] | None:
+def _log_behind(pid: int) -> tuple[str, int] | None:
     for number in (2, 1):
         with contextlib.suppress(OSError):
             link = f"/proc/{pid}/fd/{number}"
@@ -85,7 +85,7 @@ class Witness:
     def _record(self, process: Process) -> _Record:
         if process.pid not in self._records:
             log_file = process.facts.get("log_file")
-            log = (log_file, 0) if log_file else log_behind(process.pid)
+            log = (log_file, 0) if log_file else _log_behind(process.pid)
             self._records[process.pid] = _Record(self._memory.counter_of(process.pid), log)
         return self._records[process.pid]
 
