@@ -71,7 +71,7 @@ class Lease:
     def release_start(self) -> None:
         """With no debugger: the ranks that wait for one start, as for one that wants none of them."""
         self.start_released = True
-        self._tell_all("configure", settings={"version": 0, "ranks": []})
+        self._tell_all("configure", settings={"version": 0, "ranks": [], "interactive": False})
         self._tell_all("detach")
 
     def forward(self, peer: Peer, pid: int, op: str, args: Json) -> asyncio.Future[Any]:
