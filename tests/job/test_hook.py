@@ -44,11 +44,11 @@ def test_a_rank_sees_what_it_would_see_without_us(terminal, write):
 
 
 def test_the_users_modules_do_not_keep_a_rank_from_being_debugged(debug, write):
-    for name in ("json", "random", "token"):
+    for name in ("json", "queue", "random", "token"):
         write(f"{name}.py", "MINE = True\n")
-    session = debug("import json, random, token\nend = 1  # @end\n", ranks=1, break_at="@end")
+    session = debug("import json, queue, random, token\nend = 1  # @end\n", ranks=1, break_at="@end")
     session.wait_for_stops(1)
-    assert session.evaluate("json.MINE, random.MINE, token.MINE") == "(True, True, True)"
+    assert session.evaluate("json.MINE, queue.MINE, random.MINE, token.MINE") == "(True, True, True, True)"
     assert session.run_to_end() == 0
 
 
@@ -131,7 +131,9 @@ def test_bash_behaves_as_it_does_without_us(terminal, write, flags):
     plain = terminal.spawn("bash", *flags, "habits.sh", env=env).wait()
     ours = terminal.run("exec", "--", "bash", *flags, "habits.sh", env=env)
     assert "still here" in plain.stdout
-    assert (ours.status, ours.stdout, ours.stderr) == (9, plain.stdout, plain.stderr)
+    assert (ours.status, ours.stdout) == (9, plain.stdout)
+    # The commands of a pipeline are traced in any order.
+    assert sorted(ours.stderr.splitlines()) == sorted(plain.stderr.splitlines())
 
 
 def test_a_rank_in_an_environment_without_debugpy_can_be_debugged(terminal, training, editor, bare):
