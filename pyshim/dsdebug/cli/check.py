@@ -27,7 +27,7 @@ def _count(text: str) -> int:
     return int(number)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsdebug check",
         description="Find what DeepSpeed would reject or silently ignore in a config.",
@@ -53,7 +53,7 @@ def _schema() -> Schema:
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
+    options = make_parser().parse_args(argv)
     text = read_file(options.file)
     reading, schema = read(text), _schema()
     remarks = check(reading, schema, options.world_size)

@@ -11,7 +11,7 @@ from dsdebug.probe.questions import ask_all
 MAX_TIMEOUT = 3600
 
 
-def main(argv: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsdebug doctor",
         description="Check the environment for known causes of failure. Changes nothing.",
@@ -25,6 +25,11 @@ def main(argv: list[str]) -> int:
         help="the job's master port (MASTER_PORT, or 29500)",
     )
     parser.add_argument("--timeout", type=float, default=30, metavar="SECONDS", help="for each probe (30)")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = make_parser()
     options = parser.parse_args(argv)
     if not 0 < options.timeout <= MAX_TIMEOUT:
         parser.error(f"--timeout must be above 0 and at most {MAX_TIMEOUT} seconds")

@@ -33,13 +33,17 @@ def _chunks(path: str) -> Iterator[bytes]:
         raise UserError(f"cannot read {name}: {error.strerror}.") from error
 
 
-def main(argv: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsdebug explain", description="Say why a job failed, from its log."
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("log", metavar="LOG", help="the log file, or - for standard input")
-    options = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = make_parser().parse_args(argv)
     findings = explain_log(_chunks(options.log))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

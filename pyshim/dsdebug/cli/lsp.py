@@ -6,12 +6,16 @@ import logging
 from dsdebug.lsp.server import server
 
 
-def main(argv: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsdebug lsp", description="Serve the Language Server Protocol on stdio."
     )
     parser.add_argument("--stdio", action="store_true", help="changes nothing; many clients pass it")
-    parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    make_parser().parse_args(argv)
     logging.basicConfig(level=logging.ERROR)
     server.start_io()
     return 0
