@@ -31,7 +31,7 @@ def stop():
     pass  # @stop
 
 hold(**{f"t{index}": torch.randn(64, 64) for index in range(1000)})
-hold(**{f"t{index}": torch.ones(512, 512) for index in range(1000)})
+hold(**{f"t{index}": each for index, each in enumerate(torch.ones(1000, 512, 512))})
 hold(tensors=[torch.randn(64, 64) for _ in range(1000)])
 huge = torch.ones(16384, 16384)
 hold(huge=huge)
@@ -68,17 +68,24 @@ def launch(editor, source, ranks):
     return session.start()
 
 
+def rank_cpu_ms(session):
+    """Repeats better than the time on the clock does, on a shared machine."""
+    return float(session.evaluate("__import__('time').process_time()")) * 1000
+
+
 def measure(name, session, value, repeats, *, has_target=True):
-    times = []
+    times, cpu = [], rank_cpu_ms(session)
     for _ in range(repeats):
         started = time.perf_counter()
         rows = session.children(value)
         times.append((time.perf_counter() - started) * 1000)
+    cpu = (rank_cpu_ms(session) - cpu) / repeats
     if not any(" mean=" in row["value"] for row in rows.values()):
         sys.exit(f"{name}: no tensor was shown")
     median, cut = statistics.median(times), sum("scanned" in row["value"] for row in rows.values())
     verdict = "" if not has_target else "  within target" if median < TARGET_MS else "  OVER TARGET"
-    print(f"{name:<34} first {times[0]:5.0f} ms  median {median:5.0f} ms  {cut:4} cut short{verdict}")
+    timing = f"first {times[0]:4.0f} ms  median {median:4.0f} ms  rank CPU {cpu:4.0f} ms"
+    print(f"{name:<32}{timing} {cut:4} cut short{verdict}", flush=True)
     return rows
 
 

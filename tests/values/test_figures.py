@@ -26,7 +26,7 @@ def figures_of(values, start=0):
 
 def shard(values, start, step=3, updates=3):
     facts = {"dtype": "float32", "device": "cpu", "size": len(values), "step": step, "updates": updates}
-    return {**facts, "figures": astuple(figures_of(values, start))}
+    return {**facts, "figures": vars(figures_of(values, start))}
 
 
 def joined(answers, size):

@@ -66,12 +66,17 @@ class Owned:
             held = vars(self.engine).get("optimizer")
         return getattr(held, "__dict__", {})
 
+    @property
+    def group(self) -> Any:
+        """None stands for the world."""
+        return vars(self.parameter).get("ds_process_group" if self.is_partitioned else "_dp_group")
+
     def ranks(self) -> tuple[int, list[int]]:
         """This rank, and all that share the parameter in the order of their shards."""
-        distributed, own = tensors.torch().distributed, vars(self.parameter)
+        distributed = tensors.torch().distributed
         if not distributed.is_initialized():
             raise AbsentError("its process group has been destroyed")
-        group = own.get("ds_process_group" if self.is_partitioned else "_dp_group") or distributed.group.WORLD
+        group = self.group or distributed.group.WORLD
         return distributed.get_rank(), distributed.get_process_group_ranks(group)
 
 

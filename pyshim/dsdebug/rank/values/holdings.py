@@ -1,6 +1,5 @@
 """Answers questions about this rank's shards, for itself or for another rank."""
 
-import dataclasses
 import time
 from functools import cached_property
 from typing import Any
@@ -71,7 +70,7 @@ class Holdings:
             "updates": shard.updates,
         }
         if "spans" not in request:
-            return {**answer, "figures": dataclasses.astuple(scanning.scan(values, deadline, start))}
+            return {**answer, "figures": vars(scanning.scan(values, deadline, start))}
         runs = []
         for index, (first, stop) in enumerate(request["spans"]):
             low, high = max(first, start), min(stop, start + values.numel())

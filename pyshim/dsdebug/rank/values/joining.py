@@ -51,7 +51,7 @@ def summary(answers: Answers, scheme: str, blank: Summary) -> Summary:
     else:
         count = _shards(len(answers) if scheme == "ZeRO-3" else len(shards))
     first = next(iter(shards.values()), {"dtype": blank.dtype, "device": blank.device})
-    figures = merged(Figures(*shard["figures"]) for _, shard in sorted(shards.items()))
+    figures = merged(Figures(**shard["figures"]) for _, shard in sorted(shards.items()))
     remarks = (scheme, count, *_mixture(shards), *blank.remarks)
     return Summary(first["dtype"], blank.shape, first["device"], figures, size, remarks, is_part)
 

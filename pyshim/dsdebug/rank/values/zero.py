@@ -48,7 +48,7 @@ class Shards:
         found: list[Owned] = []
         for other in self.holdings.after(owned) if self._ahead else ():
             is_needed = state.is_released(other.parameter) and (other.key, shards.VALUE) not in self._known
-            if is_needed and other.ranks() == owned.ranks():
+            if is_needed and other.group is owned.group:
                 found.append(other)
             if len(found) == self._ahead:
                 break
