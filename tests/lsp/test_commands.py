@@ -71,7 +71,7 @@ def test_a_failure_is_an_error_for_the_user(editor, script, tmp_path):
     (tmp_path / ".vscode").mkdir()
     (tmp_path / ".vscode" / "launch.json").write_text("{ broken")
     for command, argument, message in [
-        ("generate", {"path": "absent.sh"}, "Cannot read .*absent.sh: No such file"),
+        ("generate", {"path": "absent.sh"}, "cannot read .*absent.sh: No such file"),
         ("generate", {}, 'needs the "path"'),
         ("generate", {"path": script, "line": 5}, "No launch starts on line 6"),
         ("generate", {"path": script, "ranks": 0}, '"ranks" must be a whole number'),

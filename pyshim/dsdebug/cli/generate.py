@@ -6,13 +6,11 @@ import sys
 from pathlib import Path
 
 from dsdebug.configs import launch_json
-from dsdebug.configs.generate import generate
+from dsdebug.configs.generate import generate, read_source
 from dsdebug.configs.json_edits import dump
-from dsdebug.configs.shell.limits import MAX_TEXT
-from dsdebug.errors import UserError
 
 
-def main(argv: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsdebug generate",
         usage="%(prog)s [--write] [--set NAME=VALUE] FILE [-- ARGS]",
@@ -31,11 +29,15 @@ def main(argv: list[str]) -> int:
         metavar="NAME=VALUE",
         help="give a value that would be asked for; repeatable",
     )
+    return parser
+
+
+def main(argv: list[str]) -> int:
     split = argv.index("--") if "--" in argv else len(argv)
-    options = parser.parse_args(argv[:split])
+    options = make_parser().parse_args(argv[:split])
     path = None if options.file == "-" else Path(options.file)
 
-    generated = generate(path, _read(path), Path.cwd(), dict(options.set), argv[split + 1 :])
+    generated = generate(path, read_source(path), Path.cwd(), dict(options.set), argv[split + 1 :])
     notes = list(generated.notes)
     notes += [
         f"Asks at launch for {wanted.description}. Or give it now: --set {wanted.name}=VALUE"
@@ -56,11 +58,3 @@ def _named_value(word: str) -> tuple[str, str]:
     if not equals or not re.fullmatch(r"\w+", name):
         raise argparse.ArgumentTypeError("expected NAME=VALUE, as in --set MODEL=small")
     return name, value
-
-
-def _read(path: Path | None) -> str:
-    try:
-        with open(path or sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", newline="") as file:
-            return file.read(MAX_TEXT + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path or 'the input'}: {error.strerror}.") from None

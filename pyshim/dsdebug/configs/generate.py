@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -11,13 +12,22 @@ from dsdebug.configs.from_shell import from_shell
 from dsdebug.configs.launch_json import from_launch_json
 from dsdebug.configs.model import DebugConfig, Generated, Input
 from dsdebug.configs.rank_counts import with_ranks
-from dsdebug.configs.shell.limits import check_text
+from dsdebug.configs.shell.limits import MAX_TEXT, check_text
 from dsdebug.errors import UserError
 
-__all__ = ["DebugConfig", "Generated", "Input", "generate", "with_ranks"]
+__all__ = ["DebugConfig", "Generated", "Input", "generate", "read_source", "with_ranks"]
 
 _JSON_START = re.compile(r'\ufeff?\s*(?://|/\*|\{\s*["/}]|\[\s*\{)')
 _JSON_SUFFIXES = (".json", ".jsonc", ".code-workspace")
+
+
+def read_source(path: Path | None) -> str:
+    """A file, or stdin for None. Reads just enough for `generate` to refuse one that is too large."""
+    try:
+        with open(path or sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", newline="") as file:
+            return file.read(MAX_TEXT + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path or 'the input'}: {error.strerror}.") from None
 
 
 def generate(

@@ -116,6 +116,12 @@ def merge(text: str | None, generated: Generated) -> str:
     return _extended(text, "inputs", [item.to_json() for item in generated.inputs if item.name not in ids])
 
 
+def entries_for(text: str, generated: Generated) -> list[jsonc.Node]:
+    """Where each config stands in the text that it was merged into."""
+    first = {_identity(entry.plain()): entry for entry in reversed(entries_of(jsonc.parse(text)))}
+    return [first[_identity(config.body)] for config in generated.configs]
+
+
 def _free_name(name: str, taken: set[str]) -> str:
     options = chain([name], (f"{name} ({number})" for number in count(2)))
     return next(option for option in options if option not in taken)

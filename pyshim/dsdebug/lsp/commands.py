@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsdebug.configs import jsonc, launch_json
+from dsdebug.configs import launch_json
 from dsdebug.configs.discover import launch_scripts
 from dsdebug.configs.dsconfig.reading import read, read_file
-from dsdebug.configs.generate import Generated, generate
-from dsdebug.configs.migration import entries_of, without_secrets
+from dsdebug.configs.generate import Generated, generate, read_source
 from dsdebug.configs.model import Body
-from dsdebug.configs.shell.limits import MAX_TEXT
 from dsdebug.errors import UserError
 from dsdebug.lsp import launches
 
@@ -48,13 +46,7 @@ def parse_request(arguments: Sequence[Any], open_texts: Mapping[Path, str]) -> R
 
 def _generate(request: Request, path: Path) -> Generated:
     text = request.open_texts.get(path)
-    if text is None:
-        try:
-            with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-                text = file.read(MAX_TEXT + 1)
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    return generate(path, text, request.workspace, request.values)
+    return generate(path, read_source(path) if text is None else text, request.workspace, request.values)
 
 
 def _chosen(request: Request) -> tuple[Generated, int | None]:
@@ -102,18 +94,12 @@ def write(request: Request) -> dict[str, Any]:
     path = launch_json.write(request.workspace, generated)
     text = path.read_text("utf-8")
     # An entry may have been there already, or have got a number, so its name is read back.
-    present = [(_unnamed(entry.plain()), entry) for entry in entries_of(jsonc.parse(text))]
-    wanted = [_unnamed(config.body) for config in generated.configs]
-    entries = [next(entry for body, entry in present if body == ours) for ours in wanted]
+    entries = launch_json.entries_for(text, generated)
     return {
         "path": str(path),
         "names": [entry.plain().get("name") for entry in entries],
         "line": text.count("\n", 0, entries[0].start),
     }
-
-
-def _unnamed(body: Body) -> Body:
-    return without_secrets({**body, "name": None}, [])
 
 
 def configurations(request: Request) -> list[Body]:
