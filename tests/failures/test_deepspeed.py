@@ -62,7 +62,7 @@ def test_a_gpu_oom_gets_the_models_own_numbers(jobs):
     "line",
     [
         "RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT={} python train.py",
-        "torchrun --master_port {} train.py",
+        "torchrun --master_port {} train.py 2>/dev/null",
     ],
     ids=["in a rank", "in the launcher"],
 )

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support.jobs import is_alive
+from support.jobs import is_alive, line_of
 
 RUN = ("--num_gpus", "2", "train.py")
 RAISES = """
@@ -23,10 +23,13 @@ BREAKS = """
 """
 
 
-def test_a_held_rank_keeps_its_frames_and_then_the_job_ends_as_it_would_have(terminal, training, editor):
+def test_a_held_rank_keeps_its_frames_and_then_the_job_ends_as_it_would_have(
+    terminal, training, editor, tmp_path
+):
     training.write(RAISES)
     job = terminal.start("--hold-on-error", *RUN)
     held = terminal.job(1, "held")
+    assert held["ranks"][1]["location"] == f"train.py:{line_of(tmp_path / 'train.py', '@raise')}"
     job.expect("1800 s (--hold-limit)")
     assert "rank 1 raised ValueError: bad batch, and waits for a debugger" in job.stderr
     assert f'"job": "{held["id"]}"' in job.stderr

@@ -208,3 +208,9 @@ def test_launchers_are_known_by_their_command_line(command, launcher):
 )
 def test_ranks_are_told_from_side_processes(command, parent, environ, inherited, rank):
     assert presumed_rank(command.split(), parent.split(), environ, inherited) == rank
+
+
+def test_a_file_left_open_at_sys_exit_is_still_flushed(terminal, write, tmp_path):
+    script = write("train.py", 'import sys\nlog = open("log", "w")\nlog.write("kept")\nsys.exit(3)\n')
+    assert terminal.run("--num_gpus", "1", script).status == 3
+    assert (tmp_path / "log").read_text() == "kept"

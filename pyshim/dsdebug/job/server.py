@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from dsdebug import __version__
+from dsdebug.diagnose.raised import user_frame
 from dsdebug.job import linux, registry, relay
 from dsdebug.job.agents import AgentConnection, admit, demote_wrapper
 from dsdebug.job.ending import SHORT_GRACE_SECONDS
@@ -158,6 +159,12 @@ class Server:
         ranks = [rank for rank in self._job.ranks if not rank.ended]
         answers = await asyncio.gather(*(rank.ask("pulse", _PULSE_SECONDS) for rank in ranks))
         return [
-            {"pid": rank.pid, "memory": linux.resident_bytes(rank.pid), **(answer or {})}
+            {"pid": rank.pid, "memory": linux.resident_bytes(rank.pid), **(answer or {}), **_raised_at(rank)}
             for rank, answer in zip(ranks, answers, strict=True)
         ]
+
+
+def _raised_at(rank: Process) -> Json:
+    """A rank that is held after an error has left the user's code, which only its traceback still shows."""
+    frame = user_frame(rank.exception.frames) if rank.exception else None
+    return {"place": [frame.file, frame.line, frame.function]} if frame else {}

@@ -153,6 +153,7 @@ class Supervisor:
         assert self._children
         if number in ENDING_SIGNALS:
             self._last_signal = number, time.monotonic()
+            self.job.is_asked_to_end = True
         if number == signal.SIGWINCH:
             # The terminal's own signal reached the ranks before their terminals had the new size.
             if self._children.output.copy_window_size():
@@ -163,6 +164,7 @@ class Supervisor:
             linux.send_signal(self._children.running, number)
 
     def _stop_job(self) -> None:
+        self.job.is_asked_to_end = True
         if self._ending:
             self._ending.stop()
             return

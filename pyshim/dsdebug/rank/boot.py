@@ -11,6 +11,7 @@ from dsdebug.rank.agent import Agent
 from dsdebug.rank.errors import watch_errors
 from dsdebug.rank.libraries import watch_libraries
 from dsdebug.rank.link import announce_launcher
+from dsdebug.rank.outside import watch_launcher_errors
 from dsdebug.rank.runner import watch_runner
 from dsdebug.rank.workers import watch_children
 
@@ -24,6 +25,7 @@ def boot() -> None:
 
     if launcher := identity.launcher_name(sys.orig_argv):
         announce_launcher(ticket, launcher)
+        watch_launcher_errors(ticket)
         watch_runner(ticket)
         return
     rank = identity.presumed_rank(sys.orig_argv, _parent_argv(), os.environ, inherited)

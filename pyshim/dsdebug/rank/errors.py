@@ -87,6 +87,7 @@ class _Exits:
     def last(self) -> tuple[int | None, Json]:
         """Had the program caught the exit, its outermost frame would have moved on."""
         was_uncaught = self._outermost is not None and self._outermost[0].f_lasti == self._outermost[1]
+        self._outermost = None  # The program's files must close at exit as they would without us.
         return self._status, {**self._call, "was_uncaught": was_uncaught}
 
 
