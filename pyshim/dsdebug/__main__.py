@@ -12,6 +12,7 @@ if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if entry not in ("", here, package)]
     if os.path.isdir(os.path.join(package, "_libs")):
         sys.path.insert(0, os.path.join(package, "_libs"))
+        sys.dont_write_bytecode = False  # The bundle comes with none, and would compile at each start.
     if not __package__:
         from importlib import util
 

@@ -8,11 +8,11 @@ from itertools import takewhile
 from dsdebug.job.ticket import SEEN_VARIABLE, read_ticket, without_hook
 from dsdebug.rank import identity
 from dsdebug.rank.agent import Agent
+from dsdebug.rank.deepspeed_api.runner import watch_runner
 from dsdebug.rank.errors import watch_errors
 from dsdebug.rank.libraries import watch_libraries
 from dsdebug.rank.link import announce_launcher
 from dsdebug.rank.outside import watch_launcher_errors
-from dsdebug.rank.runner import watch_runner
 from dsdebug.rank.workers import watch_children
 
 

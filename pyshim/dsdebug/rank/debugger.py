@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from dsdebug.job.protocol import CallError, Json
-from dsdebug.rank import reach, stacks, threads
+from dsdebug.rank import patches, reach, stacks, threads
 from dsdebug.rank.breakpoints import Breakpoints
 from dsdebug.rank.collectives import Channel
 from dsdebug.rank.debugpy_api.engine import Engine
@@ -18,7 +18,6 @@ from dsdebug.rank.link import Link
 from dsdebug.rank.progress import Progress
 from dsdebug.rank.stops import Stops, on_entry
 from dsdebug.rank.tracing import Tracing
-from dsdebug.rank.values import patches
 from dsdebug.rank.values.backward_threads import BackwardThreads
 from dsdebug.rank.values.nan import NanWatch
 from dsdebug.rank.values.presenter import Presenter, answer_peer

@@ -11,10 +11,9 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from dsdebug.job.protocol import Json
-from dsdebug.rank import deepspeed_api, stacks
+from dsdebug.rank import stacks
 from dsdebug.rank.agent import Agent
 from dsdebug.rank.imports import after_import
-from dsdebug.rank.model_size import announce_models
 
 _CONSOLE_DEBUGGERS = ("pdb", "ipdb")
 _MAX_FAREWELL = 8192
@@ -22,8 +21,6 @@ _MAX_FAREWELL = 8192
 
 def watch_errors(agent: Agent) -> None:
     _watch_uncaught(agent)
-    announce = functools.partial(announce_models, lambda model: agent.notify("model", **model))
-    after_import(deepspeed_api.ENGINE, "memory advice with numbers", announce)
     if agent.ticket.no_debug:
         return
     if os.environ.get("PYTHONBREAKPOINT", "") == "":

@@ -25,6 +25,7 @@ def run_in_process(rank: RankCommand, *, is_module: bool) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=True)
     stock.look_past_us()
+    sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)
     sys.argv = [target, *arguments]
     launcher_main, main = sys.modules["__main__"], ModuleType("__main__")
     sys.modules["__main__"] = main

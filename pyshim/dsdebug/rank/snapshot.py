@@ -7,8 +7,9 @@ import time
 from types import FrameType
 
 from dsdebug.job.protocol import Json
-from dsdebug.rank import deepspeed_api, stacks
+from dsdebug.rank import stacks
 from dsdebug.rank.collectives import Wait
+from dsdebug.rank.deepspeed_api.engines import training_step
 from dsdebug.rank.progress import Progress
 
 
@@ -63,7 +64,7 @@ def pulse(progress: Progress) -> Json:
     return {
         **progress.describe(),
         "place": stacks.user_place(stacks.main_frame()),
-        "step": deepspeed_api.training_step(),
+        "step": training_step(),
         "device_memory": _device_memory(),
         **_occupation(stacks.main_frame()),
     }

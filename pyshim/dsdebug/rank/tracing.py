@@ -13,8 +13,8 @@ from dsdebug.rank import reach
 from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING
 from dsdebug.rank.deepspeed_api.engines import ENGINE, training_methods
+from dsdebug.rank.patches import Patch
 from dsdebug.rank.threads import MainThreadCall, hidden_idents, main_ident
-from dsdebug.rank.values.patches import Patch
 
 # These run each module's code. A global named `exec` in them comes before the builtin.
 _MODULE_RUNNERS = (_bootstrap_external, runpy)

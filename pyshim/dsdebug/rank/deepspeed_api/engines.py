@@ -1,21 +1,26 @@
 """Keeps track of the program's engines, from its start."""
 
+import contextlib
 import functools
 import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from dsdebug.job.protocol import Json
 from dsdebug.rank.collectives import Channel, Ledger
 
 ENGINE = "deepspeed.runtime.engine"
 TORCH_BACKEND = "deepspeed.comm.torch"
 
+_MEMORY_KEYS = ("bf16", "bfloat16", "fp16", "zero_optimization")
+
 _engines: dict[int, weakref.ref[Any]] = {}
 _serials = itertools.count()
 
 
-def watch_engines(module: Any) -> None:
+def watch_engines(module: Any, tell_size: Callable[[Json], None]) -> None:
+    """`tell_size` hears of each model at once, since a rank that is killed cannot be asked."""
     original = module.DeepSpeedEngine.__init__
 
     @functools.wraps(original)
@@ -23,9 +28,20 @@ def watch_engines(module: Any) -> None:
         # First, since memory often runs out while the engine is being built.
         serial = next(_serials)
         _engines[serial] = weakref.ref(self, lambda _: _engines.pop(serial, None))
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            tell_size(_describe(kwargs["model"], kwargs["config_class"]._param_dict))
         original(self, *args, **kwargs)
 
     module.DeepSpeedEngine.__init__ = init
+
+
+def _describe(model: Any, config: Json) -> Json:
+    sizes = [(getattr(one, "ds_numel", one.numel()), one.requires_grad) for one in model.parameters()]
+    return {
+        "parameters": sum(size for size, _ in sizes),
+        "trained": sum(size for size, is_trained in sizes if is_trained),
+        "config": {key: config[key] for key in _MEMORY_KEYS if key in config},
+    }
 
 
 def training_methods(module: Any) -> list[tuple[Any, str]]:

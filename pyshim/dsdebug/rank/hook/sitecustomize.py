@@ -30,11 +30,14 @@ def _join_job(hook_folder: str) -> None:
     standard = [entry for entry in sys.path if entry in (library, os.path.join(library, "lib-dynload"))]
     loaded = set(sys.modules)
     sys.path[:0] = standard
+    # Containers often forbid bytecode files. Without those of our own code, each start would compile debugpy.
+    forbids_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, False
     try:
         from dsdebug.rank.boot import boot, give_way
 
         boot()
     finally:
+        sys.dont_write_bytecode = forbids_bytecode
         for entry in standard:
             sys.path.remove(entry)
     give_way(sys.modules.keys() - loaded)

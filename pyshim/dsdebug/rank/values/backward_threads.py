@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from dsdebug.rank.patches import Patch
 from dsdebug.rank.threads import main_ident
 from dsdebug.rank.torch_api import autograd
-from dsdebug.rank.values.patches import Patch
 
 
 class BackwardThreads:

@@ -10,9 +10,9 @@ from typing import Any
 from dsdebug.rank import stacks
 from dsdebug.rank.deepspeed_api import shards, state
 from dsdebug.rank.deepspeed_api.engines import ENGINE
+from dsdebug.rank.patches import Patch
 from dsdebug.rank.torch_api import autograd, modules, scanning, tensors
 from dsdebug.rank.values.local import first_line
-from dsdebug.rank.values.patches import Patch
 
 Finding = tuple[str, str]  # A title, and the explanation.
 
