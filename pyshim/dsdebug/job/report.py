@@ -178,7 +178,7 @@ class Reporter:
             return
         survey = await self._survey()
         first = deaths.in_order_of_failure(survey.ranks, planned=job.ticket.planned)[:1]
-        if first and not first[0].signalled and not job.is_asked_to_end:
+        if first and not first[0].signalled and not job.asked_to_end_by:
             self._fail(self._death_findings(survey))
 
     def _close_run(self) -> None:

@@ -17,6 +17,8 @@ from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.ticket import Ticket
 
+_WIND_DOWN_SECONDS = 60.0
+
 Role = Literal["rank", "worker", "wrapper"]
 
 
@@ -101,7 +103,7 @@ class Job:
     has_terminal: bool = False  # Our stderr is the user's.
     run: int = 0  # Goes up when a launcher starts its ranks again, or a script its next job.
     replaced: list[Process] = field(default_factory=list)  # The ranks of the run before.
-    is_asked_to_end: bool = False  # By Ctrl-C, a signal or Stop.
+    _ending_signal: tuple[int, float] | None = None  # The last one, and when it came.
     observers: list[Callable[[Process], None]] = field(default_factory=list)
 
     @property
@@ -120,6 +122,15 @@ class Job:
             process.stops or process.hold or process.awaits_debugger or process.facts.get("stock_attached")
             for process in self.live
         )
+
+    @property
+    def asked_to_end_by(self) -> int | None:
+        """A command may take a signal and train on, and what ends it hours later is news."""
+        number, when = self._ending_signal or (None, 0.0)
+        return number if time.monotonic() - when < _WIND_DOWN_SECONDS else None
+
+    def note_ending_signal(self, number: int) -> None:
+        self._ending_signal = number, time.monotonic()
 
     def changed(self, process: Process) -> None:
         for observer in self.observers:

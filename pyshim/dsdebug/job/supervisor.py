@@ -2,18 +2,16 @@
 
 import asyncio
 import contextlib
-import math
 import os
 import signal
 import socket
-import time
 from collections.abc import AsyncIterator
 from functools import partial
 
 from dsdebug.errors import UserError
 from dsdebug.job import linux, registry
 from dsdebug.job.children import Children, end_descendants, until
-from dsdebug.job.ending import ENDING_SIGNALS, GRACE_SECONDS, Ending, remove_shared_memory
+from dsdebug.job.ending import ENDING_SIGNALS, Ending, remove_shared_memory
 from dsdebug.job.lease import Lease
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
@@ -38,7 +36,6 @@ class Supervisor:
         self.server = Server(self.job, self.lease, self.reporter, self._stop_job)
         self._children: Children | None = None
         self._ending: Ending | None = None
-        self._last_signal = (0, -math.inf)  # The last one that asked a command to end, and when.
 
     @contextlib.asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
@@ -102,10 +99,7 @@ class Supervisor:
         (status,) = children.statuses.values()
         launcher.notify("command_ended", status=status)
         await _hear_signals(launcher)
-        # A command may take a signal and train on, and what ends it hours later is news.
-        number, when = self._last_signal
-        cause = number if time.monotonic() - when < 2 * GRACE_SECONDS else None
-        return await self.reporter.conclude(children.statuses, cause)
+        return await self.reporter.conclude(children.statuses, self.job.asked_to_end_by)
 
     def _remove_shared_memory(self) -> None:
         remove_shared_memory(filter(None, map(_meeting_point, self.job.processes.values())))
@@ -152,8 +146,7 @@ class Supervisor:
     def _on_signal(self, number: int, delivered: bool) -> None:
         assert self._children
         if number in ENDING_SIGNALS:
-            self._last_signal = number, time.monotonic()
-            self.job.is_asked_to_end = True
+            self.job.note_ending_signal(number)
         if number == signal.SIGWINCH:
             # The terminal's own signal reached the ranks before their terminals had the new size.
             if self._children.output.copy_window_size():
@@ -164,7 +157,7 @@ class Supervisor:
             linux.send_signal(self._children.running, number)
 
     def _stop_job(self) -> None:
-        self.job.is_asked_to_end = True
+        self.job.note_ending_signal(signal.SIGTERM)
         if self._ending:
             self._ending.stop()
             return
