@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import compress, groupby
 
 from dsdebug.errors import UserError
 
@@ -10,7 +10,8 @@ MAX_RANK = 99_999
 
 
 def parse_ranks(text: str) -> frozenset[int]:
-    ranks: set[int] = set()
+    is_named = bytearray(MAX_RANK + 1)  # A set would take seconds over many long ranges.
+    end = 0
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
         if not match:
@@ -20,8 +21,9 @@ def parse_ranks(text: str) -> frozenset[int]:
             raise UserError(f"the range {part.strip()} runs backwards. Write {last}-{first}.")
         if last > MAX_RANK:
             raise UserError(f"rank {last} is past the limit of {MAX_RANK}.")
-        ranks.update(range(first, last + 1))
-    return frozenset(ranks)
+        is_named[first : last + 1] = b"\1" * (last + 1 - first)
+        end = max(end, last + 1)
+    return frozenset(compress(range(end), is_named))
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
