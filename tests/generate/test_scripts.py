@@ -361,3 +361,69 @@ def test_any_text_gives_configs_with_matching_inputs_or_a_message(tmp_path_facto
     bodies = json.dumps([config.body for config in result.configs], ensure_ascii=False)
     assert max(bodies + "".join(result.notes)) < "\U00100000"
     assert {piece.partition("}")[0] for piece in bodies.split("${input:")[1:]} == set(asked(result))
+
+
+@pytest.mark.parametrize(
+    "filling",
+    [
+        "H=($(scontrol show hostnames))",
+        "H=($HOSTS)",
+        'IFS=, read -ra H <<< "$HOSTS"',
+        "read -a H < <(sinfo)",
+        "mapfile -t H < <(sinfo)",
+    ],
+)
+def test_an_array_split_from_an_unknown_is_not_taken_to_have_one_item(generated, filling):
+    result = generated(
+        f"{filling}; N=${{#H[@]}}; A=${{H[0]}}; B=${{H[1]}}; Z=${{H[-1]}}; deepspeed t.py $N $A $B $Z"
+    )
+    assert args(result) == ["${input:N}", "${input:A}", "${input:B}", "${input:Z}"]
+
+
+def test_one_answer_settles_an_array_and_its_items(generated):
+    script = "H=($(scontrol show hostnames)); deepspeed t.py ${#H[@]} ${H[0]} ${H[-1]}"
+    assert args(generated(script, H="a b c")) == ["3", "a", "c"]
+
+
+def test_a_quoted_unknown_is_one_item_of_its_array(generated):
+    assert args(generated('H=("$HOST"); deepspeed t.py ${#H[@]} ${H[0]}')) == ["1", "${input:HOST}"]
+
+
+def test_a_variable_that_is_worked_out_from_itself_is_asked_for_under_two_names(generated):
+    script = "OLD=$M; M=$(lookup $M); deepspeed t.py $OLD $M"
+    assert args(generated(script)) == ["${input:M}", "${input:M_2}"]
+    assert args(generated(script, M="a")) == ["a", "${input:M_2}"]
+    assert args(generated(script, M="a", M_2="b")) == ["a", "b"]
+
+
+def test_a_required_option_and_a_later_value_of_its_variable_have_two_names(generated):
+    script = 'M=""; [ -z "$M" ] && exit 1; FILE=$M.yaml; M=$(grep name $FILE); deepspeed t.py $FILE $M'
+    assert args(generated(script)) == ["${input:M}.yaml", "${input:M_2}"]
+
+
+def test_the_whole_script_asks_for_the_file_that_it_sources(generated):
+    assert whole(generated("source $1; deepspeed t.py"))["command"][2:] == ["${input:ARG1}"]
+
+
+@pytest.mark.parametrize("group", ["+(a)", "!(b)", "@(a|a)", "@(*)"])
+def test_a_pattern_of_many_groups_is_refused(generated, group):
+    with pytest.raises(UserError, match="could match in more than 50,000,000 ways"):
+        generated(f"case {'a' * 60} in {group * 40}b) ;; esac; deepspeed t.py")
+
+
+@pytest.mark.parametrize(
+    ("text", "expression"),
+    [("a" * 60, "a*" * 14 + "b"), ("a" * 40, "a?" * 40 + "b"), ("a" * 16, "((((a*)*)*)*)*b")],
+)
+def test_an_expression_that_could_run_for_ever_is_undecided(generated, text, expression):
+    script = f"if [[ {text} =~ {expression} ]]; then A=1; else A=2; fi; deepspeed t.py $A"
+    assert args(generated(script)) == ["${input:A}"]
+
+
+def test_an_expression_with_an_impossible_count_fails_as_in_bash(generated):
+    assert args(generated("A=1; [[ x =~ a{99999999999} ]] || A=2; deepspeed t.py $A")) == ["2"]
+
+
+def test_half_a_surrogate_pair_in_a_path_is_refused_as_not_text(generated):
+    with pytest.raises(UserError, match="not valid UTF-8"):
+        generated(r"deepspeed t.py $(realpath $'\ud800')")

@@ -160,12 +160,14 @@ class ScriptConfigs:
         return replace(config, ranks=only.ranks, ds_config=only.ds_config) if only else config
 
     def _missing_names(self) -> list[str]:
-        """What the script needs from its caller: for its launches, its config files and its own checks."""
+        """What the script needs from its caller: for its launches, its files and its own checks."""
         context = self._context
         texts = [
             text for call in self._launches for text in (*call.argv, call.cwd, *self._env(call).values())
         ]
         texts += [content for path, content in context.files.items() if path.endswith(CONFIG_ENDINGS)]
+        calls = [event for event in context.events if isinstance(event, Call)]
+        texts += [call.argv[1] for call in calls if call.argv[0] == "source" and call.argv[1:]]
         checked = sorted(name for name in context.setting.required if re.fullmatch(r"\w+", name))
         checked = [name for name in checked if name not in context.state.variables]
         return [

@@ -140,6 +140,8 @@ def _read(expander: Expander, argv: list[str], streams: Streams) -> Status:
     if not streams.stdin.is_known or options.keys() & {"-n", "-N", "-u"}:
         for name in names or ["REPLY"]:
             _store(context, name, OPAQUE, f"read {name}")
+        if "-a" in options:
+            _store_list(context, names[0], _fields(context.text(names[0]), expander.separators(), 0))
         return None
     line, is_whole = streams.stdin.read_until(options.get("-d", "\n")[:1] or "\0")
     while "-r" not in options and is_whole and (len(line) - len(line.rstrip("\\"))) % 2:
@@ -151,11 +153,15 @@ def _read(expander: Expander, argv: list[str], streams: Streams) -> Status:
             re.sub(r"\\(.)", lambda pair: pair[1].strip("\n"), text, flags=re.DOTALL) for text in fields
         ]
     if "-a" in options:
-        context.assign(names[0], {str(number): text for number, text in enumerate(fields)})
+        _store_list(context, names[0], fields)
     else:
         for name, text in zip(names or ["REPLY"], fields + [""] * len(names), strict=False):
             context.assign(name, text)
     return int(not is_whole)
+
+
+def _store_list(context: Context, name: str, items: list[str]) -> None:
+    context.assign(name, {str(number): context.unknowns.as_list(text) for number, text in enumerate(items)})
 
 
 def _fields(line: str, separators: str, most: int) -> list[str]:
@@ -177,9 +183,10 @@ def _mapfile(expander: Expander, argv: list[str], streams: Streams) -> Status:
     text = streams.stdin.read_all()
     if OPAQUE in text or set(argv[1:]) - {"-t", name}:
         _store(expander.context, name, OPAQUE, " ".join(argv[:1]))
+        lines = expander.context.text(name).splitlines()
     else:
         lines = text.splitlines(keepends="-t" not in argv)
-        expander.context.assign(name, {str(number): line for number, line in enumerate(lines)})
+    _store_list(expander.context, name, lines)
     return 0
 
 

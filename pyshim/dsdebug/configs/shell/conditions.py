@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dsdebug.configs.shell import patterns
 from dsdebug.configs.shell.arithmetic import BadArithmeticError, calculate
 from dsdebug.configs.shell.expansion import Expander
-from dsdebug.configs.shell.limits import MAX_PATTERN_TEXT
+from dsdebug.configs.shell.limits import MAX_PATTERN_TEXT, MAX_WAYS
 from dsdebug.configs.shell.state import Context, Status
 from dsdebug.configs.shell.syntax import Word
 from dsdebug.configs.shell.unknowns import is_known
@@ -169,11 +169,18 @@ class _Test:
         may_explode = len(text) > MAX_PATTERN_TEXT and re.search(r"[*+}|][^(]*\)[*+{]", expression)
         if may_explode or not is_known(expression + text):
             return None
+        operators = re.sub(r"\\.|\[[^][]*\]", "", expression)
+        nested = len(re.findall(r"\)[*+{]", operators))
+        repeats = len(re.findall(r"[*+?{]", operators))
+        if patterns.has_too_many_ways(operators, repeats, text) or (
+            nested > 1 and nested ** len(text) > MAX_WAYS
+        ):
+            return None
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 match = re.search(patterns.expand_classes(expression), text)
-        except re.error:
+        except (re.error, OverflowError):
             raise _MalformedError from None
         groups = (match[0], *match.groups("")) if match else ()
         self._context.assign("BASH_REMATCH", {str(number): group for number, group in enumerate(groups)})

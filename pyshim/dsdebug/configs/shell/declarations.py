@@ -45,6 +45,10 @@ def _expanded(expander: Expander, assignment: Assignment) -> str | list[tuple[st
             items += [
                 (None, text) for text in expander.arguments([item], assignment.name * (len(word.items) == 1))
             ]
+    if len(word.items) == 1 and '"' not in word.items[0].source and not assignment.append:
+        return [
+            (key, expander.context.unknowns.as_list(text) if key is None else text) for key, text in items
+        ]
     return items
 
 
@@ -74,7 +78,8 @@ def _store(expander: Expander, assignment: Assignment, value: str | list[tuple[s
             context.blanks.add(name)
         if not text and name in context.blanks and name in context.setting.required:
             context.note(f"{name} is empty unless the script is given options. Put those after `--`.")
-            text = context.unknowns.answer_or_mark(Unknown("computed", name, "the script stops without it"))
+            asked = context.unknowns.name_for(name, "an option")
+            text = context.unknowns.answer_or_mark(Unknown("computed", asked, "the script stops without it"))
         context.assign(name, with_element(context, name, key, text) if is_element else text)
     except BadArithmeticError as error:
         context.note(f"bash cannot work out the value of {name}: {error}.")

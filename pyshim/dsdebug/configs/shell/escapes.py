@@ -15,5 +15,6 @@ def unescape(text: str, *, echo: bool = False) -> str:
 def _character(match: re.Match[str]) -> str:
     code = match[1]
     if code[0] in "xuU":
-        return chr(int(code[1:], 16))
+        number = int(code[1:], 16)
+        return "\ufffd" if 0xD800 <= number <= 0xDFFF else chr(number)  # Half a pair is no character.
     return chr(int(code, 8) & 0xFF) if code.isdigit() else _NAMED.get(code, code)

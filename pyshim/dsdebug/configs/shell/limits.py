@@ -6,6 +6,7 @@ MAX_TEXT = 1_000_000  # characters in a file, a variable or a command's output
 MAX_WORDS = 20_000  # words from one expansion
 MAX_PIECES = 100_000  # words, operators, quotes and expansions in a file
 MAX_PATTERN_TEXT = 16  # characters to match against a pattern that can take exponential time
+MAX_WAYS = 50_000_000  # in which a pattern could match one text
 MAX_STEPS = 100_000  # commands and words evaluated in all
 MAX_ITERATIONS = 10_000  # turns of one loop
 MAX_DEPTH = 32  # functions, `source`, `eval` and substitutions inside each other

@@ -74,9 +74,14 @@ def _value(context: Context, name: str, index: str | None) -> Value | None:
         return OPAQUE
     if isinstance(value, str):
         return value if key == "0" else None
-    if value and key not in value and any(_is_many(context, item) for item in value.values()):
+    if not value or (key in value and len(value) > 1):
+        return value.get(key) if value else None
+    items = list(value.values())
+    lists = [unknown for unknown in context.unknowns.within(items) if not unknown.is_one_word]
+    if lists and (key not in value or lists[0].choice is None):
+        context.seen_marks += [item for item in items if not is_known(item)]
         return OPAQUE
-    return None if value is None else value.get(key)
+    return value.get(key)
 
 
 def _is_many(context: Context, text: str) -> bool:

@@ -1,11 +1,12 @@
 """Shell patterns: in `case`, in `${X#...}` and as file names."""
 
+import math
 import os
 import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from dsdebug.configs.shell.limits import MAX_PATTERN_TEXT, Budget, LimitError, check_words
+from dsdebug.configs.shell.limits import MAX_PATTERN_TEXT, MAX_WAYS, Budget, LimitError, check_words
 
 _CLASSES = {
     "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "blank": r" \t", "digit": "0-9", "lower": "a-z",
@@ -15,7 +16,9 @@ _PIECE = re.compile(
     r"\\.|[?*+@!]\((?:[^()\\]|\\.)*\)|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\]){0,200}\]|.",
     re.DOTALL,
 )
+_MEMBER = re.compile(r"(\[:\w+:\])|(\\.|.)(?:-(\\.|.))?", re.DOTALL)
 _SPECIAL = re.compile(r"(?<!\\)(?:\\\\)*(?:[*?]|\[[^\]]{0,200}\]|[+@!]\()")
+_GROUP = re.compile(r"[?*+@!]\([^()]*\)")
 _MAY_EXPLODE = re.compile(r"[*+]\([^()]*[|*]")
 _STAR = ".*"
 
@@ -42,9 +45,9 @@ def _piece(piece: str) -> str:
         return _STAR if piece == "*" else "."
     if len(piece) > 2 and piece[0] == "[":
         negated = piece[1] in "!^"
-        members = re.findall(r"\[:\w+:\]|\\.|.", piece[1 + negated : -1], re.DOTALL)
         body = "".join(
-            member if member == "-" or len(member) > 2 else re.escape(member[-1]) for member in members
+            named or re.escape(first[-1]) + ("-" + re.escape(last[-1]) if last else "")
+            for named, first, last in _MEMBER.findall(piece[1 + negated : -1])
         )
         return f"[{'^' * negated}{expand_classes(body)}]"
     if len(piece) > 2:
@@ -71,9 +74,18 @@ def _compile(pattern: str) -> re.Pattern[str]:
         return re.compile(re.escape(unescape(pattern)))
 
 
+def has_too_many_ways(expression: str, repeats: int, text: str) -> bool:
+    """Python's matcher may try every way to share the text among the repeats, with every choice."""
+    choices = math.prod(group.count("|") + 1 for group in expression.split("("))
+    return repeats > 100 or choices * math.comb(len(text) + repeats, repeats) > MAX_WAYS
+
+
 def _expression(pattern: str, text: str) -> re.Pattern[str]:
     if len(text) > MAX_PATTERN_TEXT and _MAY_EXPLODE.search(pattern):
         raise LimitError(f"a repeated choice in a pattern meets more than {MAX_PATTERN_TEXT} characters")
+    groups = "".join(_GROUP.findall(pattern))
+    if groups and has_too_many_ways(groups, len(re.findall(r"[?+!]\(|\*", groups)), text):
+        raise LimitError(f"a pattern could match in more than {MAX_WAYS:,} ways")
     return _compile(pattern)
 
 

@@ -135,6 +135,11 @@ class Context:
     def assign(self, name: str, value: str | Array) -> None:
         size = len(value) if isinstance(value, str) else len(value) * 4 + sum(map(len, value.values()))
         check_text(size)
+        # `read` and `printf -v` can come by a NUL, which no variable of bash holds.
+        if isinstance(value, str):
+            value = value.replace("\0", "")
+        elif any("\0" in item for item in value.values()):
+            value = {key: item.replace("\0", "") for key, item in value.items()}
         self.budget.spend(size // CHARACTERS_PER_STEP)
         if isinstance(value, str) and self.setting.is_secret(name, value) and not self._is_borrowed(value):
             value = self.unknowns.mark(Unknown("secret", name))
@@ -156,13 +161,15 @@ class Context:
     def computed(self, hint: str, source: str, since: int) -> str:
         """The unknown result of `source`, which read the unknowns seen after `since`."""
         inputs = "".join(self.seen_marks[since:])
+        roots = self.unknowns.roots([inputs])
+        is_given = self.state.variables.get(hint, Variable(None)).from_caller
+        if hint in roots or (is_given and re.search(rf"\$\{{?{hint}\b", source)):
+            self.unknowns.name_for(hint, "the caller's")  # M=$(f $M): the plain name is taken.
         name = self.unknowns.name_for(hint, f"{source} {inputs}")
         source = " ".join(source.split())
         where = "" if self.line is None else f" on line {self.line + 1}"
         description = f"the value of {source if len(source) <= 100 else source[:97] + '...'}{where}"
-        return self.unknowns.answer_or_mark(
-            Unknown("computed", name, description, self.unknowns.roots([inputs]))
-        )
+        return self.unknowns.answer_or_mark(Unknown("computed", name, description, roots))
 
     def as_tested(self, text: str) -> str:
         """The text as a test sees it when nothing more is supplied: what is missing is empty."""

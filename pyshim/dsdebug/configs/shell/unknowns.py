@@ -5,7 +5,7 @@ Each stands in a string as one private-use character, so it survives quoting, wo
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from dsdebug.configs.shell.limits import check_words
@@ -73,6 +73,12 @@ class Unknowns:
             self.answered.add(unknown.name)
             return self._given[unknown.name]
         return self.mark(unknown)
+
+    def as_list(self, text: str) -> str:
+        """For text that bash splits into an array: an unknown may be any number of its items."""
+        if not MARK.fullmatch(text) or self[text].kind not in ("missing", "computed"):
+            return text
+        return self.mark(replace(self[text], is_one_word=False))
 
     def __getitem__(self, mark: str) -> Unknown:
         return self._by_mark.get(mark, self._by_mark[OPAQUE])

@@ -166,7 +166,8 @@ class WordReader(ABC):
         if self.at("$("):
             return [self._substitution(quoted)]
         if not quoted and self.at("$'"):
-            return [Text(unescape(self._take(_C_QUOTED, "the closing ' is missing")[1]), True)]
+            text = unescape(self._take(_C_QUOTED, "the closing ' is missing")[1])
+            return [Text(text.partition("\0")[0], True)]
         if match := _SIMPLE_PARAMETER.match(self.text, start):
             self.position = match.end()
             return [Parameter(match[0], quoted, match[1])]
