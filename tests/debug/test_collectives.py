@@ -143,6 +143,36 @@ def test_a_rank_that_loses_its_peer_after_an_exception_is_not_a_second_stop(debu
     assert len(session.events("stopped")) == 2
 
 
+def test_a_rank_that_waits_inside_distributed_data_parallel_shows_as_waiting(editor, write):
+    source = """
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))  # @wrap
+        for step in range(2):
+            loss = model(torch.ones(2)).sum()  # @forward
+            loss.backward()  # @backward
+        dist.destroy_process_group()
+    """
+    script = write("train.py", source)
+    session = editor.launch(program=str(script), launcherArgs=["--num_gpus", "2"])
+    session.break_at(script, "@wrap", "@forward", condition="rank == 0")
+    session.start()
+    assert standing(session, 2) == {0: ("@wrap", None), 1: ("@wrap", "waiting in all_gather")}
+    session.resume()
+    assert standing(session, 2) == {0: ("@forward", None), 1: ("@backward", "waiting in all_reduce")}
+    session.move("next")
+    assert standing(session, 2) == {0: ("@backward", None), 1: ("@backward", "waiting in all_reduce")}
+    session.move("next")
+    assert standing(session, 2) == {0: ("train.py:7", None), 1: ("train.py:7", None)}
+    session.resume()
+    assert standing(session, 2) == {0: ("@forward", None), 1: ("@forward", "waiting in broadcast")}
+    session.resume()
+    assert session.finish() == 0
+
+
 TIMES_OUT = """
     import datetime, os, time
     import torch

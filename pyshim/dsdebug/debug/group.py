@@ -150,7 +150,7 @@ class Group:
         thread.member.tell("move", key=thread.key, how=how, move=thread.moves, seen=seen, depth=depth)
         was_held = thread.stop is not None and not thread.stop.is_waiting
         self._end_stop(thread)
-        # A rank that waits on its device, and not in a call of ours, cannot tell when it comes out.
+        # A rank that waits on its device or in C++, and not in a call of ours, cannot tell when it comes out.
         while was_held and self._device_waiters:
             self.thaw(self._device_waiters.pop())
 
@@ -224,6 +224,9 @@ class Group:
             thread = member.thread(body["thread"])
             if thread.stop and thread.stop.said["stop"] == body["stop"]:
                 self._end_stop(thread)
+        elif kind == "thread_ended":
+            member.thread(body["thread"]).is_stepping = False
+            self._review(member)
         elif kind == "output":
             self._observer.on_output(member, body["category"], body["output"])
         elif kind == "configured":

@@ -28,6 +28,17 @@ def ranks_behind(wait: Json, pulses: Mapping[int, Json]) -> set[int]:
     return {rank for rank, made in counts.items() if made.get(wait["channel"], [0])[0] < wait["number"]}
 
 
+def with_native_waits(pulses: Mapping[int, Json]) -> dict[int, Json]:
+    """Gives a rank that stands in C++ the wait, if any, for which another member is behind."""
+    natives = {rank: pulse.get("native", {}) for rank, pulse in pulses.items()}
+    merged = {}
+    for rank, pulse in pulses.items():
+        real = (wait for wait in natives[rank].get("waits", ()) if ranks_behind(wait, natives))
+        counts = {**pulse.get("counts", {}), **natives[rank].get("counts", {})}
+        merged[rank] = {**pulse, "counts": counts, "wait": pulse.get("wait") or next(real, None)}
+    return merged
+
+
 def held_up_by(pulses: Mapping[int, Json], held: Set[int]) -> dict[int, frozenset[int]]:
     """For each rank that cannot go on while `held` stand still, those of them that it waits for, directly
     or through other ranks."""

@@ -45,7 +45,7 @@ def _running(group: Group) -> dict[int, Thread]:
 
 async def _freeze_waiting(group: Group) -> None:
     before = {rank: thread.stop for rank, thread in _held(group).items()}
-    pulses = await group.pulses()
+    pulses = rules.with_native_waits(await group.pulses())
     # The counts of a rank that has moved since we asked are out of date.
     held = {rank: thread for rank, thread in _held(group).items() if before.get(rank) is thread.stop}
     running = _running(group)

@@ -4,7 +4,7 @@ import sys
 import time
 
 from dsdebug.job.protocol import Json
-from dsdebug.rank.collectives import Ledger, Wait
+from dsdebug.rank.collectives import Call, Ledger, Wait
 from dsdebug.rank.stacks import main_frame
 from dsdebug.rank.threads import main_ident
 from dsdebug.rank.torch_api import groups
@@ -22,6 +22,7 @@ class Progress:
         self._patience_changes = 0
         self._patience_ended = 0.0
         self._standstill: tuple[object, float] = (None, 0.0)
+        self._native_standstill: tuple[object, float] = (None, 0.0)
 
     @property
     def may_be_overdue(self) -> bool:
@@ -63,6 +64,29 @@ class Progress:
             return None
         name = groups.called_as(sys._current_frames().get(ident))
         return {**wait.describe(), "name": name or wait.call.op, "on_device": ident not in self.ledger.waits}
+
+    def describe_native(self) -> Json:
+        """Collectives that C++ starts. We see only that they have begun, so each of `waits` is a mere
+        candidate: it is real if some member has not got as far."""
+        if not self._patient:  # Only a debugger has a use for this.
+            return {"counts": {}, "waits": []}
+        channels, frame = self.groups.native_channels(), main_frame()
+        counts = {channel.name: (channel.issued, "") for channel in channels}
+        if frame is None or (op := groups.native_call(frame)) is None:
+            return {"counts": counts, "waits": []}
+        if (position := (counts, id(frame), frame.f_lasti)) != self._native_standstill[0]:
+            self._native_standstill = (position, time.monotonic())
+        waits = (
+            Wait(Call(op, channel, channel.issued, False), self._native_standstill[1]) for channel in channels
+        )
+        return {
+            "counts": counts,
+            "waits": [{**wait.describe(), "name": op, "on_device": True} for wait in waits],
+        }
+
+    def is_waiting_in(self, channel: str, number: int) -> bool:
+        waits = [wait] if (wait := self.describe_wait()) else self.describe_native()["waits"]
+        return any((wait["channel"], wait["number"]) == (channel, number) for wait in waits)
 
     def _current_wait(self) -> tuple[int, Wait] | None:
         return self.ledger.oldest_wait() or self._device_wait()

@@ -63,6 +63,7 @@ def _occupation(frame: FrameType | None) -> Json:
 def pulse(progress: Progress) -> Json:
     return {
         **progress.describe(),
+        "native": progress.describe_native(),
         "place": stacks.user_place(stacks.main_frame()),
         "step": training_step(),
         "device_memory": _device_memory(),

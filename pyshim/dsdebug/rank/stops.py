@@ -23,6 +23,7 @@ MAIN = 0
 # How long a pause may take to land before the thread counts as stuck in C.
 _PAUSE_SECONDS = 0.15
 _STAND_IN_SECONDS = 5.0
+_END_POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -153,11 +154,25 @@ class Stops:
                 del self._stops[key]
             if thread is not None:
                 if how != "continue":
-                    self._armed[key] = (thread, {})
+                    armed = self._armed[key] = (thread, {})
+                    if key != MAIN:
+                        start_hidden(lambda: self._disarm_at_end(key, armed))
                 self.engine.run(thread, how, frame)
         self._retrace()
         if stop and stop.frozen:
             self.thaw()
+
+    def _disarm_at_end(self, key: int, armed: tuple[threading.Thread, Json]) -> None:
+        """A step past a thread's last line never stops, and would keep the whole process traced."""
+        while self._armed.get(key) is armed and armed[0] in threading.enumerate():
+            time.sleep(_END_POLL_SECONDS)
+        with self._lock:
+            if self._armed.get(key) is not armed:
+                return
+            del self._armed[key]
+            self.engine.run(armed[0], "continue")
+        self._retrace()
+        self._emit("thread_ended", {"thread": key})
 
     def arm_entry(self, frame: FrameType) -> None:
         with self._lock:
@@ -190,8 +205,7 @@ class Stops:
 
         def still_waits() -> bool:
             self._progress.ledger.on_wait_end = self._end_waiting
-            wait = self._progress.describe_wait()
-            return wait is not None and (wait["channel"], wait["number"]) == (channel, number)
+            return self._progress.is_waiting_in(channel, number)
 
         self._freeze({"reason": "pause", "waiting": True, **details}, still_waits)
 

@@ -59,6 +59,8 @@ class Execution:
         return thread
 
     def _pause(self, arguments: Json) -> None:
+        if not self._threads.describe():
+            raise UserError('no rank has started yet. To stop at the first line, set "stopOnEntry".')
         asked = {thread: thread.moves for thread in self._group.pause()}
         named = (thread for thread in asked if self._threads.id_of(thread) == arguments.get("threadId"))
         self._threads.awaited = next(named, None)

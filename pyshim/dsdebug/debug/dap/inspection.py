@@ -1,5 +1,6 @@
 """The requests that look into a stopped thread."""
 
+from collections.abc import Callable
 from functools import partial
 
 from dsdebug.debug.dap.references import Reference, References
@@ -11,7 +12,8 @@ from dsdebug.job.protocol import Json
 
 
 class Inspection:
-    def __init__(self, threads: ThreadList, references: References) -> None:
+    def __init__(self, threads: ThreadList, references: References, as_opened: Callable[[str], str]) -> None:
+        self._as_opened = as_opened
         self._threads = threads
         self._references = references
         self.requests: Handlers = {
@@ -29,13 +31,18 @@ class Inspection:
         thread = self._threads.find(arguments)
         frames = await thread.frames()
         start, levels = arguments.get("startFrame") or 0, arguments.get("levels") or len(frames)
+        frames_shown = frames[start : start + levels]
+        paths = {path: self._as_opened(path) for path in {frame["source"]["path"] for frame in frames_shown}}
         shown = [
             {
                 **frame,
                 "id": self._references.add(Reference(thread, frame["id"], frame)),
-                "source": self._references.source(thread.member, frame["source"]),
+                "source": {
+                    **self._references.source(thread.member, frame["source"]),
+                    "path": paths[frame["source"]["path"]],
+                },
             }
-            for frame in frames[start : start + levels]
+            for frame in frames_shown
         ]
         return {"stackFrames": shown, "totalFrames": len(frames)}
 

@@ -18,6 +18,7 @@ from dsdebug.debug.dap.launched import LaunchedJob
 from dsdebug.debug.dap.news import News
 from dsdebug.debug.dap.ranks_view import describe_ranks
 from dsdebug.debug.dap.references import References
+from dsdebug.debug.dap.spelling import as_opened
 from dsdebug.debug.hosts import Hosts
 from dsdebug.debug.waits import show_waiting_ranks
 from dsdebug.errors import UserError
@@ -43,6 +44,8 @@ class Session:
         self._group = news.group
         self._client: Json = {}
         self._launched: LaunchedJob | None = None
+        self._starting: asyncio.Future[str] | None = None
+        self._folder: str | None = None
         self._has_begun = False
         self._keeps_job = False
         self._answering: dict[object, asyncio.Task[None]] = {}
@@ -64,7 +67,7 @@ class Session:
             "dsdebug/addRanks": self._add_ranks,
             **news.breakpoints.requests,
             **Execution(channel, self._group, news.threads).requests,
-            **Inspection(news.threads, references).requests,
+            **Inspection(news.threads, references, self._as_opened).requests,
         }
 
     async def serve(self) -> None:
@@ -114,7 +117,11 @@ class Session:
         if self._has_begun:
             raise UserError("this session has its job already.")
         config.apply_config(self._group.settings, arguments)
+        self._folder = config.typed(arguments, "workspaceFolder", str) or config.typed(arguments, "cwd", str)
         self._has_begun = True
+
+    def _as_opened(self, path: str) -> str:
+        return as_opened(path, self._group.settings.breakpoints, self._folder)
 
     async def _launch(self, arguments: Json) -> None:
         self._begin(arguments)
@@ -130,7 +137,13 @@ class Session:
         # What the user's expressions print would otherwise show twice there.
         self._news.console_shows_job_output = not launched.uses_terminal
         self._group.settings.options["isOutputRedirected"] = not launched.uses_terminal
-        job = await launched.start()
+        self._starting = asyncio.ensure_future(launched.start())
+        try:
+            job = await self._starting
+        except asyncio.CancelledError:  # Stop came first, which is no failure to show.
+            await launched.stop()
+            self._end(None)
+            return
         self._background.add(await Hosts(self._group, self._warn, *route).attach_to_launched(job))
         self._channel.event("initialized")
         if request["no_debug"]:
@@ -177,13 +190,15 @@ class Session:
     async def _terminate(self, _: Json) -> None:
         for host in self._group.hosts:
             host.peer.notify("stop_job")
+        if self._starting:
+            self._starting.cancel()
         if self._launched:
             await self._launched.stop()
 
     async def _disconnect(self, arguments: Json) -> None:
         launched = self._launched
-        # A job whose output goes to this adapter cannot outlive it.
-        must_end = launched is not None and not launched.uses_terminal
+        # A job cannot outlive this adapter if its output comes here, or if it has yet to start.
+        must_end = launched is not None and not (launched.uses_terminal and self._group.hosts)
         if must_end or arguments.get("terminateDebuggee", launched is not None):
             await self._terminate(arguments)
         elif launched:

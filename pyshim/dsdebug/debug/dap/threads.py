@@ -58,7 +58,15 @@ class ThreadList:
             elif is_listed and not shown:
                 del self._listed[number := self._ids.pop(thread)]
                 self._channel.event("thread", reason="exited", threadId=number)
-                self.awaited = None if self.awaited is thread else self.awaited
+                if self.awaited is thread:
+                    self._focus_another()
+
+    def _focus_another(self) -> None:
+        """The thread that the user moved has ended, and those that stopped meanwhile left it the focus."""
+        self.awaited = None
+        held = (thread for thread in self._listed.values() if thread.stop and not thread.stop.is_waiting)
+        if self._focused is None and (thread := next(held, None)):
+            self.focus(thread)
 
     def on_stop(self, thread: Thread) -> None:
         assert thread.stop

@@ -11,6 +11,7 @@ import time
 from _queue import SimpleQueue  # The program may have a queue.py of its own.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib import import_module
 from types import FrameType
 from typing import Any, Protocol
@@ -67,15 +68,23 @@ class _Shared(dict[str, Any]):
         return self.setdefault(key, self._make())
 
 
+class _Serving(threading.local):
+    seq = 0  # Of the request that this thread is handing to pydevd.
+
+
 class _Inspection:
-    def __init__(self, command: Any, listener: Listener) -> None:
+    def __init__(self, command: Any, listener: Listener, refuse: Callable[[str], None]) -> None:
         self._command = command
+        self._refuse = refuse
         self._listener = listener
         self.can_be_executed_by = command.can_be_executed_by
 
     def do_it(self, debugger: Any) -> None:
-        with contextlib.suppress(KeyboardInterrupt), self._listener.inspecting():
-            self._command.do_it(debugger)
+        try:
+            with self._listener.inspecting():
+                self._command.do_it(debugger)
+        except BaseException as error:  # pydevd leaves the request unanswered, as after `exit()`.
+            self._refuse(f"the expression raised {error!r}. The program is where it was.")
 
 
 class Engine:
@@ -88,6 +97,7 @@ class Engine:
         self._info = part("additional_thread_info").set_additional_thread_info
         self._seqs = itertools.count(1)
         self._waiters: dict[int, Callable[[Json], None]] = {}
+        self._serving = _Serving()
         self._displaced = global_debugger()  # A stock one that listens, with no client.
         self._hide_this_thread()
         db = self._db = sys.modules["pydevd"].PyDB()
@@ -123,7 +133,7 @@ class Engine:
                     self._set_state(info, -1, None)
 
         def post_internal_command(command: Any, thread_id: str) -> None:
-            inspection = _Inspection(command, self._listener)
+            inspection = _Inspection(command, self._listener, partial(self._refuse, self._serving.seq))
             if thread_id == "*":
                 start_hidden(lambda: self._run_anywhere(inspection))
             else:
@@ -169,10 +179,18 @@ class Engine:
         elif waiter := self._waiters.pop(message.get("request_seq", 0), None):
             waiter(message)
 
+    def _refuse(self, seq: int, message: str) -> None:
+        if waiter := self._waiters.pop(seq, None):
+            waiter({"success": False, "message": message})
+
     def start_request(self, command: str, arguments: Json, on_response: Callable[[Json], None]) -> None:
         self._waiters[seq := next(self._seqs)] = on_response
         request = {"type": "request", "seq": seq, "command": command, "arguments": arguments}
-        self._process.process_net_command_json(self._db, json.dumps(request))
+        self._serving.seq = seq
+        try:
+            self._process.process_net_command_json(self._db, json.dumps(request))
+        finally:
+            self._serving.seq = 0
 
     def request(self, command: str, arguments: Json) -> Json:
         """For the requests that pydevd answers at once."""

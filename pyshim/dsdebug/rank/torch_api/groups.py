@@ -38,6 +38,15 @@ _COLLECTIVES = {
     "send": "send",
     "recv": "recv recv_anysource",
 }
+# The functions from which DistributedDataParallel enters C++, and the collective that it makes there.
+_NATIVE_CALLERS = {
+    "_engine_run_backward": "all_reduce",
+    "backward": "all_reduce",
+    "_verify_param_shape_across_processes": "all_gather",
+    "_sync_params_and_buffers": "broadcast",
+    "_distributed_broadcast_coalesced": "broadcast",
+    "_pre_forward": "broadcast",
+}
 
 
 class ProcessGroups:
@@ -134,6 +143,18 @@ class ProcessGroups:
                 channel.device_is_busy = _device_check()
         return channel
 
+    def native_channels(self) -> list[Channel]:
+        """The groups by their backends' own counts, which include the collectives that C++ starts."""
+        channels = []
+        with contextlib.suppress(AttributeError):  # torch may be absent, or half imported.
+            world = self._c10d._world
+            for group, name in world.pg_names.copy().items():
+                channel = Channel(f"native group {name}", world.pg_group_ranks.get(group, ()), None)
+                with contextlib.suppress(RuntimeError, ValueError):  # Not every backend counts.
+                    channel.issued = group._get_sequence_number_for_group()
+                    channels.append(channel)
+        return channels
+
     def _pair_channel(self, op: str, method: str, group: Any, args: tuple[Any, ...]) -> Channel:
         whole = self.channel_of(group)
         if method == "recv_anysource" or len(args) < 2 or not 0 <= args[1] < len(whole.members):
@@ -229,6 +250,17 @@ def _device_check() -> Callable[[], bool] | None:
         return False
 
     return is_busy
+
+
+def native_call(frame: FrameType) -> str | None:
+    """What an innermost frame may be waiting in, if it is one that leaves its collectives to C++."""
+    return _NATIVE_CALLERS.get(frame.f_code.co_name) if _is_torchs(frame) else None
+
+
+def _is_torchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(
+        ("torch.autograd", "torch.distributed", "torch.nn.parallel")
+    )
 
 
 def called_as(frame: FrameType | None) -> str | None:

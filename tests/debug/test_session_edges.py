@@ -1,0 +1,75 @@
+"""What happens at the ends of things: of a start, a thread, a rank, or an expression."""
+
+import pytest
+
+from support.dap import RefusedError
+from support.waiting import eventually
+
+
+@pytest.mark.parametrize("console", ["internalConsole", "integratedTerminal"])
+def test_stop_while_the_job_starts_ends_the_session_with_no_error(editor, write, runtime_folder, console):
+    script = write("train.py", "import time\ntime.sleep(600)\n")
+    session = editor.open()
+    launch = session.send("launch", program=str(script), launcherArgs=["--num_gpus", "2"], console=console)
+    session.request("terminate")
+    session.response(launch)
+    session.wait_for_event("terminated")
+    eventually(lambda: not list(runtime_folder.iterdir()))
+    assert "Traceback" not in session.output
+
+
+def test_pause_before_any_rank_exists_says_so(editor):
+    session = editor.launch(command=["sleep", "600"]).start()
+    with pytest.raises(RefusedError, match="no rank"):
+        session.request("pause", threadId=1)
+
+
+def test_frames_keep_the_editors_spelling_of_a_symlinked_folder(editor, write, tmp_path):
+    write("on disk/train.py", "import lib\nlib.load()\n")
+    write("on disk/lib.py", "def load():\n    return 1  # @here\n")
+    (opened := tmp_path / "my project").symlink_to(tmp_path / "on disk")
+    session = editor.launch(program="train.py", cwd=str(opened), launcherArgs=["--num_gpus", "1"])
+    session.break_at(opened / "lib.py", "@here")
+    session.start().wait_for_stops(1)
+    paths = [frame["source"]["path"] for frame in session.frames(0)]
+    assert paths == [str(opened / "lib.py"), str(opened / "train.py")]
+
+
+def test_an_expression_that_exits_is_answered_and_ends_nothing(debug):
+    session = debug("import sys\nprint('alive')  # @here\n", ranks=1, break_at="@here")
+    session.wait_for_stops(1)
+    with pytest.raises(RefusedError, match=r"SystemExit\(3\)"):
+        session.evaluate("sys.exit(3)")
+    assert "SystemExit" in session.evaluate("@all raise SystemExit")
+    assert (session.run_to_end(), session.printed) == (0, ["alive"])
+    assert "Traceback" not in session.output
+
+
+def test_a_thread_that_is_stepped_past_its_end_leaves_the_list(debug):
+    source = """
+        import threading, time
+
+        def save():
+            return 1  # @last
+
+        threading.Thread(target=save, name="saver").start()
+        time.sleep(600)
+    """
+    session = debug(source, ranks=1, break_at="@last")
+    session.wait_for_stops(1)
+    session.move("next", "rank 0: saver")
+    eventually(lambda: list(session.threads()) == ["rank 0"])
+
+
+def test_the_focus_passes_on_when_the_stepped_rank_ends(debug):
+    source = """
+        import os, sys
+        if os.environ["RANK"] == "0": sys.exit()  # @split
+        print("alone")  # @alone
+    """
+    session = debug(source, break_at="@split")
+    session.wait_for_stops(2)
+    survivor = session.thread_id(1)
+    session.move("next", 0)
+    session.wait_until(lambda: session.stops.get(survivor, {}).get("preserveFocusHint") is False)
+    assert session.location(1) == "@alone"
