@@ -73,3 +73,22 @@ def test_the_focus_passes_on_when_the_stepped_rank_ends(debug):
     session.move("next", 0)
     session.wait_until(lambda: session.stops.get(survivor, {}).get("preserveFocusHint") is False)
     assert session.location(1) == "@alone"
+
+
+def test_pause_on_the_heels_of_continue_or_of_pause_is_a_true_stop_and_harms_nothing(debug, tmp_path):
+    source = """
+        import os, time
+        time.sleep(0)  # @start
+        while not os.path.exists("end"):
+            time.sleep(0.001)
+    """
+    session = debug(source, ranks=1, break_at="@start")
+    session.wait_for_stops(1)
+    for again in [0, 10, 40] * 10:
+        session.send("continue", threadId=1)
+        for _ in range(again):  # One of these crosses with the stop that the first has made.
+            session.send("pause", threadId=1)
+        session.request("pause", threadId=1)
+        session.wait_until(lambda: 1 in session.stops and "description" not in session.stops[1])
+    (tmp_path / "end").touch()
+    assert session.run_to_end() == 0

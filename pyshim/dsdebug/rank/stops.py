@@ -24,6 +24,7 @@ MAIN = 0
 _PAUSE_SECONDS = 0.15
 _STAND_IN_SECONDS = 5.0
 _END_POLL_SECONDS = 0.1
+_LEAVE_POLL_SECONDS = 0.005
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Stop:
     details: Json  # These replace what pydevd says of it.
     frozen: bool = False
     engine_thread: int = 0
+    account: Json | None = None  # As it was announced.
     shown: threading.Event = field(default_factory=threading.Event)
 
 
@@ -55,6 +57,10 @@ class Stops:
         self._stops: dict[int, Stop] = {}
         self._armed: dict[int, tuple[threading.Thread, Json]] = {}  # Threads on their way to a soft stop.
         self._moves: dict[int, int] = {}
+        # The main thread and its stand-in show the same frames, so only one may be in pydevd at a time.
+        # Each is there for longer than its entry in `_stops`.
+        self._main_stays = 0
+        self._last_stand_in: threading.Thread | None = None
         self._local = threading.local()
         self._closed = False
 
@@ -83,6 +89,16 @@ class Stops:
 
     @contextlib.contextmanager
     def suspending(self, frame: FrameType, is_stepping: bool) -> Iterator[bool]:
+        is_main = threading.get_ident() == main_ident()
+        with self._lock:
+            self._main_stays += is_main
+        try:
+            yield from self._stay(frame, is_stepping)
+        finally:
+            with self._lock:
+                self._main_stays -= is_main
+
+    def _stay(self, frame: FrameType, is_stepping: bool) -> Iterator[bool]:
         stand_in: Stop | None = vars(self._local).pop("stand_in", None)
         stop = stand_in or self._register(frame, is_stepping)
         if stop is None:
@@ -106,6 +122,8 @@ class Stops:
         details = vars(self._local).pop("details", {})
         if key == MAIN:
             self.thaw()
+            if self._last_stand_in:  # Another thread may have dismissed it a moment ago.
+                self._last_stand_in.join(_STAND_IN_SECONDS)
         with self._lock:
             _, armed_details = self._armed.pop(key, (None, None))
             if self._closed or (is_stepping and armed_details is None):
@@ -127,12 +145,12 @@ class Stops:
             "thread": stop.key,
             "name": "" if stop.key == MAIN else stop.thread.name,
             "stop": stop.id,
-            "move": stop.move,
             "soft": stop.soft,
             "frozen": stop.frozen,
             "places": [(path, frame.f_lineno, frame.f_code.co_name) for frame, path in places],
         }
-        self._emit("stopped", {**body, **stop.details})
+        stop.account = {**body, **stop.details}
+        self._emit("stopped", {**stop.account, "move": stop.move})
         stop.shown.set()
 
     def move(self, key: int, how: str, move: int, seen: int | None, depth: int = 0) -> None:
@@ -183,22 +201,36 @@ class Stops:
     def pause(self, move: int) -> None:
         with self._lock:
             self._moves[MAIN] = move
-            if (stop := self._stops.get(MAIN)) and not stop.frozen:
+            if (stop := self._stops.get(MAIN)) and stop.soft:
+                stop.move = move
+                if stop.account:  # It crossed with this pause, so the adapter took it for outdated.
+                    self._emit("stopped", {**stop.account, "move": move})
+            if stop and not stop.frozen:
                 return
             self._armed[MAIN] = (threading.main_thread(), {"reason": "pause"})
-            self.engine.pause(threading.main_thread(), main_frame())
-        self._retrace()
+        start_hidden(lambda: self._see_pause_through(move))
 
-        def freeze_if_stuck() -> None:
+    def _see_pause_through(self, move: int) -> None:
+        while not self._ask_to_pause(move):
+            time.sleep(_LEAVE_POLL_SECONDS)
+        self._retrace()
+        while self._is_pausing(move) and MAIN not in self._stops:
             time.sleep(_PAUSE_SECONDS)
             wait = self._progress.describe_wait()
             description = f"waiting in {wait['name']}" if wait else "paused in library or native code"
             self._freeze({"reason": "pause", "description": description}, lambda: self._is_pausing(move))
 
-        start_hidden(freeze_if_stuck)
+    def _ask_to_pause(self, move: int) -> bool:
+        """False while the thread is leaving its last stop: pydevd would keep it there, and tell nobody."""
+        with self._lock:
+            if self._is_pausing(move):
+                if self._main_stays:
+                    return False
+                self.engine.pause(threading.main_thread(), main_frame())
+            return True
 
     def _is_pausing(self, move: int) -> bool:
-        return MAIN in self._armed and self._moves[MAIN] == move
+        return MAIN in self._armed and self._moves.get(MAIN) == move
 
     def show_waiting(self, channel: str, number: int, details: Json) -> None:
         """Freezes the main thread if the process is still in that collective, until it comes out."""
@@ -221,12 +253,13 @@ class Stops:
     def _freeze(self, details: Json, is_needed: Callable[[], bool]) -> None:
         with self._lock:
             frame = main_frame()
-            if self._closed or MAIN in self._stops or frame is None or not is_needed():
+            is_taken = self._main_stays or (self._last_stand_in and self._last_stand_in.is_alive())
+            if self._closed or is_taken or frame is None or not is_needed():
                 return
             thread = threading.Thread(target=lambda: self._stand_in(stop), name="dsdebug", daemon=True)
             stop = Stop(next(self._ids), MAIN, thread, frame, self._moves.get(MAIN, 0), True, details, True)
             thread.start()
-            self._stops[MAIN] = stop
+            self._stops[MAIN], self._last_stand_in = stop, thread
         stop.shown.wait(_STAND_IN_SECONDS)
 
     def _stand_in(self, stop: Stop) -> None:

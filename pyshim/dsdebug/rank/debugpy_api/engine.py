@@ -68,6 +68,13 @@ class _Shared(dict[str, Any]):
         return self.setdefault(key, self._make())
 
 
+class _Forgiving(dict[int, Any]):
+    """Two stops may share a frame. Each deletes its entry, and a KeyError would end the program."""
+
+    def __delitem__(self, key: int) -> None:
+        self.pop(key, None)
+
+
 class _Serving(threading.local):
     seq = 0  # Of the request that this thread is handing to pydevd.
 
@@ -106,6 +113,7 @@ class Engine:
         db.writer, db.ready_to_run = self, True
         db.mtime = time.monotonic_ns() // 1000 % 2**30  # Its caches outlive it, and go by this number.
         db._thread_events, db._cmd_queue = _Shared(_Wakeup), _Shared(db._cmd_queue.default_factory)
+        db.suspended_frames_manager._variable_reference_to_frames_tracker = _Forgiving()
         self._take_over(db)
         hide_our_code(db)
         self._process = part("process_net_command_json").PyDevJsonCommandProcessor(
