@@ -92,3 +92,22 @@ def test_pause_on_the_heels_of_continue_or_of_pause_is_a_true_stop_and_harms_not
         session.wait_until(lambda: 1 in session.stops and "description" not in session.stops[1])
     (tmp_path / "end").touch()
     assert session.run_to_end() == 0
+
+
+def test_a_finalizer_that_runs_as_python_shuts_down_meets_no_debugger(debug):
+    source = """
+        import os, sys
+
+        class Late:
+            def __del__(self, write=os.write):
+                write(1, b"finalized")
+
+        sys.late = Late()
+        sys.kept = list(sys.modules.values())  # Python then empties each module's globals before sys's.
+        print("end")  # @end
+    """
+    session = debug(source, ranks=1, break_at="@end")
+    session.wait_for_stops(1)
+    session.resume()
+    assert (session.finish(), session.printed) == (0, ["end", "finalized"])
+    assert "Traceback" not in session.output

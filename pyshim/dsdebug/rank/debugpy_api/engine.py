@@ -125,6 +125,7 @@ class Engine:
         db._clear_caches()
         if USES_MONITORING:
             monitoring().start_monitoring(all_threads=True)
+            atexit.register(_stop_watching_calls)
 
     def _take_over(self, db: Any) -> None:
         suspend, post = db.do_wait_suspend, db.post_internal_command
@@ -315,6 +316,7 @@ class Engine:
                     frame.f_trace = _stop_tracing
 
     def close(self) -> None:
+        atexit.unregister(_stop_watching_calls)
         self._db.pydb_disposed = True
         _keep_from_tracing(self._db)
         self._constants.set_global_debugger(self._displaced)
@@ -330,6 +332,13 @@ class Engine:
         """On the main thread."""
         if self._displaced is not None and not USES_MONITORING:
             sys.settrace(self._displaced.trace_dispatch)
+
+
+def _stop_watching_calls() -> None:
+    """Finalizers run after pydevd's modules are torn down, where its callbacks would print tracebacks."""
+    tools = vars(sys)["monitoring"]
+    if tools.get_tool(tools.DEBUGGER_ID):
+        tools.set_events(tools.DEBUGGER_ID, 0)
 
 
 def _keep_from_tracing(debugger: Any) -> None:
