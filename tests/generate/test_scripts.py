@@ -427,3 +427,45 @@ def test_an_expression_with_an_impossible_count_fails_as_in_bash(generated):
 def test_half_a_surrogate_pair_in_a_path_is_refused_as_not_text(generated):
     with pytest.raises(UserError, match="not valid UTF-8"):
         generated(r"deepspeed t.py $(realpath $'\ud800')")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "print rand()",
+        "print 1/0",
+        "print 2^40",
+        "print 010",
+        "print x",
+        "print 1, 2",
+        "print 7//2",
+        "print 9^999",
+    ],
+)
+def test_an_awk_sum_that_is_not_the_same_everywhere_is_asked_for(generated, program):
+    assert args(generated(f"N=$(awk 'BEGIN {{ {program} }}'); deepspeed t.py $N")) == ["${input:N}"]
+
+
+@pytest.mark.parametrize("first_line", ["", "#!/bin/sh", "#!/bin/bash\nshopt -s expand_aliases"])
+def test_both_configs_launch_through_an_alias(generated, bash_launches, tmp_path, first_line):
+    result = generated(f"{first_line}\nalias go='deepspeed t.py'\ngo --lr 1\n")
+    assert args(result) == ["--lr", "1"]
+    command = [word.replace("${workspaceFolder}", str(tmp_path)) for word in whole(result)["command"]]
+    assert bash_launches(None, tmp_path, command) == [[str(tmp_path), "unset", "t.py", "--lr", "1"]]
+
+
+def test_a_bash_script_ignores_its_aliases(generated):
+    assert args(generated("#!/bin/bash\nalias deepspeed=echo\ndeepspeed t.py 1")) == ["1"]
+
+
+@pytest.mark.parametrize("start", ["", "$(pwd)/"])
+def test_the_start_folder_is_found_when_the_program_is_further_up_than_the_root(generated, tmp_path, start):
+    depth = len(tmp_path.parts) + 1
+    (tmp_path / "t.py").touch()
+    (body,) = launches(generated(f"deepspeed {start}{'../' * depth}t.py", name="d/" * depth + "run.sh"))
+    assert (body["cwd"], body["program"]) == ("${workspaceFolder}" + "/d" * depth, "${workspaceFolder}/t.py")
+
+
+def test_an_alias_set_under_an_undecided_condition_gives_a_config_for_each_way(generated):
+    script = "if nvidia-smi; then alias go='deepspeed a.py'; else alias go='deepspeed b.py'; fi\ngo 1"
+    assert [os.path.basename(body["program"]) for body in launches(generated(script))] == ["a.py", "b.py"]

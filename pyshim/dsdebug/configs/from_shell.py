@@ -85,10 +85,13 @@ def _better_start(context: Context, path: Path, workspace: Path) -> str | None:
     program = next((word for call in launches[:1] for word in call.argv if word.endswith(".py")), None)
     if program is None or not is_known(program):
         return None
-    found = os.path.normpath(os.path.join(launches[0].cwd, program))
+    written = os.path.join(launches[0].cwd, program)
+    found = os.path.normpath(written)
     if os.path.exists(found) or found in context.files:
         return None
-    relative = os.path.relpath(found, workspace)
+    # A path that climbs past the root loses some of its `..` when it is normalised.
+    is_anchored = Path(written).is_relative_to(workspace)
+    relative = Path(written).relative_to(workspace) if is_anchored else os.path.relpath(found, workspace)
     folders = [folder for folder in path.parents if folder.is_relative_to(workspace)] or list(path.parents)[
         :3
     ]

@@ -43,7 +43,7 @@ def needed_work(earlier: Sequence[Call | Write], launch: Call) -> str | None:
             if is_edit and is_needed(os.path.join(event.cwd, event.argv[-1])):
                 return f"prepares a file with {name}{_where(event)}"
         elif _is_work(name, event):
-            return f"runs `{name if is_known(name) else 'a command'}`{_where(event)}"
+            return f"runs {f'`{name}`' if is_known(name) else 'a command'}{_where(event)}"
     return None
 
 

@@ -154,7 +154,8 @@ class ScriptConfigs:
             self.entries.notes.append(
                 f"The whole script works {name} out by itself, whatever value it is given."
             )
-        argv = ["zsh" if re.match(r"\ufeff?#!.*\bzsh\b", text) else "bash", str(path), *arguments]
+        bash = ["bash", "-O", "expand_aliases"] if context.uses_aliases else ["bash"]
+        argv = [*(["zsh"] if re.match(r"\ufeff?#!.*\bzsh\b", text) else bash), str(path), *arguments]
         config = self.entries.command(f"{self._label} (whole script)", argv, setting.cwd, env)
         only = self._config(self._launches[0]) if len(self._launches) == 1 else None
         return replace(config, ranks=only.ranks, ds_config=only.ds_config) if only else config

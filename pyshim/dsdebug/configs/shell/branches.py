@@ -104,6 +104,10 @@ class Branches:
             first.cwd = self._either(fork, "FOLDER", [first.cwd, second.cwd])
         if first.arguments != second.arguments:
             first.arguments = (self._either(fork, "ARGUMENTS", [None, None]),)
+        for name in {**first.aliases, **second.aliases}:
+            meanings: list[str | Array | None] = [side.aliases.get(name, name) for side in (first, second)]
+            if meanings[0] != meanings[1]:
+                first.aliases = {**first.aliases, name: self._either(fork, name, meanings)}
         first.functions = {**second.functions, **first.functions}
         first.status = first.status if first.status == second.status else None
         return first

@@ -18,7 +18,7 @@ from dsdebug.configs.shell.unknowns import OPAQUE, is_known
 Builtin = Callable[[Expander, list[str], Streams], Status]
 
 _OPTIONS = {"a": "allexport", "f": "noglob"}
-_NO_EFFECT = (":", "true", "wait", "trap", "alias", "unalias", "disown", "jobs", "kill", "umask", "history")
+_NO_EFFECT = (":", "true", "wait", "trap", "disown", "jobs", "kill", "umask", "history")
 
 
 def _number(argv: list[str], default: int | None) -> int | None:
@@ -90,6 +90,18 @@ def _set(expander: Expander, argv: list[str], streams: Streams) -> Status:
 def _shopt(expander: Expander, argv: list[str], streams: Streams) -> Status:
     state = expander.context.state
     state.options = state.options | set(argv[2:]) if "-s" in argv else state.options - set(argv[2:])
+    return 0
+
+
+def _alias(expander: Expander, argv: list[str], streams: Streams) -> Status:
+    state = expander.context.state
+    state.aliases = {**state.aliases, **dict(word.partition("=")[::2] for word in argv[1:] if "=" in word)}
+    return 0
+
+
+def _unalias(expander: Expander, argv: list[str], streams: Streams) -> Status:
+    state = expander.context.state
+    state.aliases = {name: text for name, text in state.aliases.items() if {name, "-a"}.isdisjoint(argv[1:])}
     return 0
 
 
@@ -221,6 +233,7 @@ BUILTINS: dict[str, Builtin] = {
     **dict.fromkeys(("exit", "return", "break", "continue"), _leave),
     **dict.fromkeys(("test", "["), _test),
     **dict.fromkeys(("mapfile", "readarray"), _mapfile),
+    "alias": _alias,
     "echo": _echo,
     "false": lambda expander, argv, streams: 1,
     "getopts": _getopts,
@@ -231,5 +244,6 @@ BUILTINS: dict[str, Builtin] = {
     "set": _set,
     "shift": _shift,
     "shopt": _shopt,
+    "unalias": _unalias,
     "unset": _unset,
 }

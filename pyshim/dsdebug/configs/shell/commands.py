@@ -43,12 +43,15 @@ class Commands:
         self._depth = 0
         self._captures = 0
         self._stdin = Input()
+        self._open_aliases: frozenset[str] = frozenset()  # an alias is not replaced within itself
 
     def run(self, command: Simple, streams: Streams) -> Status:
         context = self.context
         context.line = context.line if command.line is None else command.line
         context.budget.spend(len(command.words) // 2)
         self._stdin = streams.stdin
+        if command.words and self._is_alias(command.words[0].source):
+            return self._run_alias(command, streams)
         if command.words and command.words[0].source in declarations.DECLARERS:
             declarations.declare(self.expander, command.words[0].source, command.words[1:])
             return 0
@@ -65,6 +68,25 @@ class Commands:
             isinstance(part, Substitution) for a in command.assignments for part in a.value.parts
         )
         return context.state.status if substitutes else 0
+
+    def _is_alias(self, word: str) -> bool:
+        state = self.context.state
+        return word in state.aliases and "expand_aliases" in state.options and word not in self._open_aliases
+
+    def _run_alias(self, command: Simple, streams: Streams) -> Status:
+        name, *rest = (word.source for word in command.words)
+        text, before = " ".join([self.context.state.aliases[name], *rest]), self._open_aliases
+        self.context.uses_aliases = True
+        self._open_aliases |= {name}
+        try:
+            with (
+                self.redirected(command.redirects, streams) as inner,
+                self._prefixed(command),
+                self._nested(),
+            ):
+                return self._run_text(text, inner)
+        finally:
+            self._open_aliases = before
 
     @contextmanager
     def _prefixed(self, command: Simple) -> Iterator[None]:
@@ -263,6 +285,8 @@ class Commands:
         parent = context.state
         variables = {name: v for name, v in parent.variables.items() if v.exported or v.value is None}
         child = State(parent.cwd, words[0], words[0], tuple(words[1:]), None, variables)
+        if os.path.basename(argv[0]) in _SHELLS - {"bash"}:
+            child.options = frozenset({"expand_aliases"})
         with self._nested():
             return self.in_subshell(lambda: self._run_text(text, streams), child)
 

@@ -46,6 +46,8 @@ class Script:
         except RecursionError:
             raise _too_deep() from None
         self._switches = frozenset(_SWITCH.findall(text))
+        # bash is the one shell that ignores a script's aliases, unless it is told otherwise.
+        self._options = frozenset(() if re.match(r"#!.*\bbash\b", text) else ("expand_aliases",))
 
     def evaluate(
         self,
@@ -98,7 +100,7 @@ class Script:
         return setting
 
     def _pass(self, setting: Setting) -> tuple[Context, Exception | None]:
-        state = State(setting.cwd, self._path, self._path)
+        state = State(setting.cwd, self._path, self._path, options=self._options)
         context = Context(setting, state, self._budget)
         numbers = range(1, max(setting.arguments, default=0) + 1)
         state.arguments = tuple(

@@ -40,6 +40,7 @@ class State:
     shadowed: tuple[dict[str, Variable | None], ...] = ()  # per running function, what `local` hides
     folders: tuple[str, ...] = ()  # of pushd
     options: frozenset[str] = frozenset()
+    aliases: Mapping[str, str] = field(default_factory=dict)
     status: Status = 0
 
     def copy(self) -> "State":
@@ -103,6 +104,7 @@ class Context:
         self.left_empty: list[str] = []  # the X of each `${X:-}` that was unset
         self.blanks: set[str] = set()  # set to "" in so many words, perhaps for an option to fill
         self.seen_marks: list[str] = []  # every unknown that was expanded, in order
+        self.uses_aliases = False
         self.names_read: set[str] = set()
         self.exports: set[str] = set()  # the names that the script exports itself
         self.argument_names: dict[int, str] = {}  # MODEL=$1 gives argument 1 its name

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from getopt import GetoptError, gnu_getopt
 
 from dsdebug.configs.shell.arithmetic import BadArithmeticError, calculate
+from dsdebug.configs.shell.awk import calculation
 from dsdebug.configs.shell.escapes import unescape
 from dsdebug.configs.shell.limits import check_text, check_words
 from dsdebug.configs.shell.state import Context
@@ -27,6 +28,8 @@ def emulate(context: Context, argv: list[str], stdin: Input) -> str | None:
         if name == "cat":
             _, names = gnu_getopt(arguments, "")
             return "".join(stdin.read_all() if n == "-" else context.read_file(n) for n in names or ["-"])
+        if name == "awk" and (result := calculation(arguments)):
+            return result
         if name in _CALCULATORS:
             return _CALCULATORS[name](context, arguments)
         if name in _FILTERS:
