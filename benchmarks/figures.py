@@ -21,13 +21,20 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def show(title: str, samples: Mapping[str, Sequence[float]], unit: str, *, ratios: bool = True) -> None:
-    """Median, least and most of each, and the median's ratio to the first one's."""
+def show(
+    title: str,
+    samples: Mapping[str, Sequence[float]],
+    unit: str,
+    *,
+    ratios: bool = True,
+    compare: Callable[[Sequence[float]], float] = statistics.median,
+) -> None:
+    """Median, least and most of each, and its ratio to the first one."""
     scale = {"s": 1, "ms": 1e3, "MB": 1e-6}[unit]
-    base = statistics.median(next(iter(samples.values())))
+    base = compare(next(iter(samples.values())))
     print(title)
     for name, values in samples.items():
         median = statistics.median(values)
         spread = f"({min(values) * scale:.2f} to {max(values) * scale:.2f})"
-        ratio = f"{median / base:5.2f}x" if ratios else ""
+        ratio = f"{compare(values) / base:5.2f}x" if ratios else ""
         print(f"  {name:<42}{median * scale:8.2f} {unit:<3}{spread:<22}{ratio}", flush=True)

@@ -29,7 +29,7 @@ def main():
     pipe = f"{sys.argv[-1]}.{engine.global_rank}"
     while open(pipe).read():
         times = []
-        for step in range(150):
+        for step in range(40):
             start = time.perf_counter()
             loss = torch.nn.functional.mse_loss(engine(inputs), targets)
             engine.backward(loss)
@@ -100,7 +100,12 @@ def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
         "stock debugpy, no breakpoint": under_stock,
         "stock debugpy, a breakpoint not hit": lambda: under_stock("@never"),
     }
-    show("fastest step", interleaved(trials, rounds=7), "ms")
+    show(
+        "fastest step of a batch; the ratio is of the fastest of all",
+        interleaved(trials, 25),
+        "ms",
+        compare=min,
+    )
 
 
 with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:

@@ -62,6 +62,45 @@ def test_user_code_that_a_library_import_calls_stops(editor, write, library, cal
     assert session.start().locations(1) == {0: "@callback"}
 
 
+@pytest.mark.skipif(not IS_BEFORE_312, reason="sys.monitoring costs an import little")
+def test_an_import_runs_untraced_until_it_calls_a_method_with_a_breakpoint(editor, write, library):
+    heavy = """
+        import inspect, sys, __main__
+        print("signature", inspect.signature(__main__.Child.scale))
+        print("before", bool(sys.gettrace()))
+        print("result", __main__.Child().scale(2, extra=1))
+    """
+    write(library / "heavy.py", heavy)
+    write(library / "inner.py", "")
+    source = """
+        class Base:
+            def scale(self, value):
+                return value * 10
+
+        class Child(Base):
+            def scale(self, /, value, offset=3, *, extra, **more):
+                import inner
+                return super().scale(value) + offset + extra  # @method
+
+        code = Child.scale.__code__
+        import json.tool, heavy
+        print("unchanged", Child.scale.__code__ is code)
+    """
+    script = write("train.py", source)
+    session = launch(editor, script, library)
+    session.break_at(script, "@method")
+    assert session.start().locations(1) == {0: "@method"}
+    assert [frame["name"] for frame in session.frames(0)] == ["scale", "<module>"]
+    session.resume()
+    assert session.finish() == 0
+    assert session.printed == [
+        "before False",
+        "result 24",
+        "signature (self, /, value, offset=3, *, extra, **more)",
+        "unchanged True",
+    ]
+
+
 def test_a_breakpoint_added_in_a_running_loop_hits_and_the_tracer_goes_with_it(debug):
     session = debug(
         f"""

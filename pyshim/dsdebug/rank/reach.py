@@ -57,7 +57,7 @@ def _sites_in(path: str, lines: list[int]) -> Iterator[Site]:
     except (OSError, SyntaxError, ValueError, RecursionError):
         yield Site(path, "?", 0)  # Edited since it was loaded, perhaps: it may be anywhere in the file.
         return
-    starts = [(line, code) for code in _nested(module) for _, _, line in code.co_lines() if line]
+    starts = [(line, code) for code in nested_code(module) for _, _, line in code.co_lines() if line]
     for wanted in lines:
         # debugpy moves a breakpoint on a line with no code to the one before.
         line = max((line for line, _ in starts if line <= wanted), default=None)
@@ -65,11 +65,11 @@ def _sites_in(path: str, lines: list[int]) -> Iterator[Site]:
             yield Site(path, code.co_name, code.co_firstlineno)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def running_under(frame: FrameType, files: Container[str] | None = None) -> dict[Site, int]:
@@ -93,18 +93,19 @@ def loaded_files(sites: set[Site]) -> set[str]:
     return {real_path(path) for path in paths if isinstance(path, str) and os.path.basename(path) in names}
 
 
-def call_could_reach(sites: set[Site], caller: FrameType, loaded: Container[str]) -> bool:
-    """Whether a breakpoint is in a function that exists by now, other than those that made this call.
+def callable_sites(sites: set[Site], caller: FrameType, loaded: Container[str]) -> set[Site]:
+    """Those in a function that exists by now, other than the functions that made this call.
 
     A library does not call the training loop that called it. It may well call another model's `forward`.
     """
     running = running_under(caller, {site.path for site in sites})
-    for site in sites:
-        if site.function != _MODULE and (site not in running or site.function in _CALLED_BY_TORCH):
-            module_line = running.get(Site(site.path, _MODULE, 1))
-            if site.path in loaded if module_line is None else site.first_line < module_line:
-                return True
-    return False
+
+    def exists(site: Site) -> bool:
+        module_line = running.get(Site(site.path, _MODULE, 1))
+        return site.path in loaded if module_line is None else site.first_line < module_line
+
+    functions = (site for site in sites if site.function != _MODULE and exists(site))
+    return {site for site in functions if site not in running or site.function in _CALLED_BY_TORCH}
 
 
 def worker_could_reach(sites: set[Site], starters: Container[Site], loaded: Container[str]) -> bool:

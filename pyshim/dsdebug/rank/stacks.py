@@ -31,10 +31,12 @@ def is_ours(frame: FrameType) -> bool:
     return path.startswith((_OUR_ROOT, "_pydevd")) or "/pydevd/" in path
 
 
+def is_library(path: str) -> bool:
+    return path.startswith(_LIBRARY_ROOTS) or any(mark in path for mark in _LIBRARY_MARKS)
+
+
 def is_users(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    is_library = path.startswith(_LIBRARY_ROOTS) or any(mark in path for mark in _LIBRARY_MARKS)
-    return not is_library and not is_ours(frame)
+    return not is_library(frame.f_code.co_filename) and not is_ours(frame)
 
 
 def main_frame() -> FrameType | None:

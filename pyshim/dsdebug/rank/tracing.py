@@ -14,7 +14,9 @@ from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING
 from dsdebug.rank.deepspeed_api.engines import ENGINE, training_methods
 from dsdebug.rank.patches import Patch
+from dsdebug.rank.stacks import is_library
 from dsdebug.rank.threads import MainThreadCall, hidden_idents, main_ident
+from dsdebug.rank.tripwires import Tripwires
 
 # These run each module's code. A global named `exec` in them comes before the builtin.
 _MODULE_RUNNERS = (_bootstrap_external, runpy)
@@ -26,7 +28,9 @@ class _Stretch:
 
     path: str  # The module's.
     caller: FrameType
+    may_be_wired: bool = True
     may_reach: bool | None = None
+    is_wired: bool = False
 
 
 class Tracing:
@@ -41,6 +45,7 @@ class Tracing:
         self._wanted = False
         self._main_is_traced = False
         self._stretches: list[_Stretch] = []
+        self._tripwires = Tripwires(self._on_trip)
         self._engine_calls = Patch(ENGINE, training_methods, self._run_engine_call)
         self._sync_main = MainThreadCall(self._sync)
 
@@ -49,6 +54,7 @@ class Tracing:
             self._loaded |= reach.loaded_files(sites)
         self._sites, self._files = sites, {site.path for site in sites}
         self._forget_verdicts()
+        self._tripwires.clear()
         self._engine_calls.want(bool(sites) and not USES_MONITORING)
 
     def update(self, *, everywhere: bool) -> None:
@@ -67,6 +73,7 @@ class Tracing:
 
     def abandon(self) -> None:
         self._watch_modules(False)
+        self._tripwires.clear()
         self._wanted = self._main_is_traced = False
 
     def _watch_modules(self, watching: bool) -> None:
@@ -74,7 +81,8 @@ class Tracing:
             self._loaded.add(path := reach.real_path(code.co_filename))
             if get_ident() != main_ident():
                 return builtins.exec(code, *namespaces)
-            self._enter(_Stretch(path, sys._getframe(1)))
+            # The user's own module may be the whole training run, which no stub should last for.
+            self._enter(_Stretch(path, sys._getframe(1), may_be_wired=is_library(path)))
             try:
                 return builtins.exec(code, *namespaces)
             finally:
@@ -93,7 +101,8 @@ class Tracing:
     def _run_engine_call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if get_ident() != main_ident():
             return original(*args, **kwargs)
-        self._enter(_Stretch("", sys._getframe(1)))
+        # torch.compile reads the code of what a forward pass calls, and must not meet a stub.
+        self._enter(_Stretch("", sys._getframe(1), may_be_wired=original.__name__ != "forward"))
         try:
             return original(*args, **kwargs)
         finally:
@@ -107,8 +116,12 @@ class Tracing:
         self._sync()
 
     def _leave(self) -> None:
-        if self._stretches.pop().path in self._files:
-            self._forget_verdicts()  # Its functions exist now.
+        stretch = self._stretches.pop()
+        if stretch.path in self._files:
+            self._tripwires.forget()
+        if stretch.is_wired or stretch.path in self._files:
+            self._tripwires.clear()
+            self._forget_verdicts()
         self._sync()
 
     def _forget_verdicts(self) -> None:
@@ -126,7 +139,15 @@ class Tracing:
             return True
         if stretch.may_reach is None:
             sites = self._sites
-            stretch.may_reach = reach.call_could_reach(sites, stretch.caller, self._loaded)
-            if sites is not self._sites:  # They changed while we looked.
-                stretch.may_reach = True
+            exposed = reach.callable_sites(sites, stretch.caller, self._loaded)
+            is_under_way = exposed and exposed & reach.running_under(sys._getframe(), self._files).keys()
+            wants_wires = bool(exposed) and stretch.may_be_wired and not is_under_way
+            stretch.is_wired = wants_wires and self._tripwires.set(exposed)
+            # The breakpoints may have changed while we looked.
+            stretch.may_reach = (bool(exposed) and not stretch.is_wired) or sites is not self._sites
         return stretch.may_reach
+
+    def _on_trip(self) -> None:
+        for stretch in self._stretches.copy():
+            stretch.may_reach = True
+        self._sync_main.request()

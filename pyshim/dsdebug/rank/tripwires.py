@@ -1,0 +1,97 @@
+"""Notices, with no tracer, that a function which holds a breakpoint is being called.
+
+While the wires are set, such a function has a stub for its code. The stub takes all wires away, raises the
+alarm, and calls the function again. Frames that are already running keep their own code.
+"""
+
+import gc
+import inspect
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType
+from typing import Any
+
+from dsdebug.rank import reach
+
+_STUB = """
+def enclosing({cells}):
+    def stub({parameters}):
+        return "trip".__call__({arguments})
+        [{cells}]
+"""
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def _is_made_once(function: FunctionType) -> bool:
+    """Of a nested function more copies can be made, and a generator's code runs with no call."""
+    code = function.__code__
+    return code.co_name.isidentifier() and not code.co_flags & (inspect.CO_NESTED | _RESUMABLE)
+
+
+def _signature(code: CodeType) -> tuple[list[str], list[str]]:
+    """A stub's parameters, which a library may inspect, and the arguments that pass them on."""
+    names, rest, keywords = inspect.getargs(code)
+    positional, named = names[: code.co_argcount], names[code.co_argcount :]
+    star, stars = [f"*{rest}"] if rest else [], [f"**{keywords}"] if keywords else []
+    parameters = [*positional, *(star or ["*"] * bool(named)), *named, *stars]
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    return parameters, [*positional, *star, *(f"{name}={name}" for name in named), *stars]
+
+
+class Tripwires:
+    def __init__(self, alarm: Callable[[], None]) -> None:
+        self._alarm = alarm
+        self._wires: dict[reach.Site, list[tuple[FunctionType, CodeType, CodeType]]] = {}
+        self._set: list[tuple[FunctionType, CodeType, CodeType]] = []
+
+    def forget(self) -> None:
+        """A module with breakpoints has run, and may have made its functions anew."""
+        self._wires = {}
+
+    def set(self, sites: set[reach.Site]) -> bool:
+        """False, with none set, unless every site's function can be found."""
+        self.clear()
+        if unknown := sites - self._wires.keys():
+            self._wires = {**self._wires, **self._find(unknown)}
+        wires = [self._wires.get(site) for site in sites]
+        if not all(wires):
+            return False
+        for wire in (wire for found in wires for wire in found or ()):
+            function, own, stub = wire
+            if function.__code__ is own:
+                self._set.append(wire)
+                function.__code__ = stub
+        return True
+
+    def clear(self) -> None:
+        """Any thread may be the one that trips."""
+        for function, own, stub in self._set.copy():
+            if function.__code__ is stub:
+                function.__code__ = own
+        self._set = []
+
+    def _find(self, sites: Iterable[reach.Site]) -> dict[reach.Site, list[Any]]:
+        found: dict[reach.Site, list[Any]] = {site: [] for site in sites}
+        names = {site.function for site in found}
+        for function in [candidate for candidate in gc.get_objects() if type(candidate) is FunctionType]:
+            code = function.__code__
+            if code.co_name in names and reach.site_of(code) in found and _is_made_once(function):
+                found[reach.site_of(code)].append((function, code, self._stub_for(function)))
+        return found
+
+    def _stub_for(self, function: FunctionType) -> CodeType:
+        own = function.__code__
+
+        def trip(*args: Any, **kwargs: Any) -> Any:
+            function.__code__ = own
+            self.clear()
+            self._alarm()
+            return function(*args, **kwargs)
+
+        # A function's code must have as many free variables as it has cells.
+        cells = ", ".join(f"__cell{number}" for number in range(len(own.co_freevars)))
+        parameters, arguments = _signature(own)
+        source = _STUB.format(cells=cells, parameters=", ".join(parameters), arguments=", ".join(arguments))
+        *_, stub = reach.nested_code(compile(source, __file__, "exec"))
+        constants = tuple(trip if constant == "trip" else constant for constant in stub.co_consts)
+        return stub.replace(co_consts=constants, co_name=own.co_name)
