@@ -217,3 +217,25 @@ def test_a_pause_outlasts_the_timeout_which_holds_again_after_detach(
     (tmp_path / "stall").touch()
     assert job.wait().status == 1
     assert "Timed out" in job.stderr
+
+
+def test_a_lifted_timeout_still_ends_a_rank_that_waits_inside_ddp(terminal, write):
+    source = """
+        import datetime, os, time
+        import torch
+        import torch.distributed as dist
+
+        import torch._dynamo  # DDP imports it, which must not use up the timeout.
+        open(f"ready{os.environ['RANK']}", "w").close()
+        while not (os.path.exists("ready0") and os.path.exists("ready1")):
+            time.sleep(0.01)
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=4))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        if dist.get_rank() == 0:
+            time.sleep(600)
+        print("backward")
+        model(torch.ones(1)).backward()
+    """
+    job = terminal.run("--hold-on-error", "--num_gpus", "2", write("train.py", source))
+    assert (job.status, job.stdout) == (1, "backward\n")
+    assert "rank 1: Timed out after 4 s" in job.stderr

@@ -169,6 +169,7 @@ def test_a_malformed_request_is_refused_and_the_session_goes_on(debug):
     session.wait_for_stops(2)
     for command, arguments in [
         ("nonsense", {}),
+        ("initialize", {"linesStartAt1": False}),
         ("variables", {}),
         ("next", {"threadId": "x"}),
         ("evaluate", {}),

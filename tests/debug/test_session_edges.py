@@ -111,3 +111,15 @@ def test_a_finalizer_that_runs_as_python_shuts_down_meets_no_debugger(debug):
     session.resume()
     assert (session.finish(), session.printed) == (0, ["end", "finalized"])
     assert "Traceback" not in session.output
+
+
+def test_a_scripts_own_wait_for_a_stock_client_is_skipped(debug):
+    source = """
+        import debugpy
+        debugpy.listen(("localhost", 0))
+        debugpy.wait_for_client()
+        print("past")  # @past
+    """
+    session = debug(source, break_at="@past")
+    assert session.locations(2) == {0: "@past", 1: "@past"}
+    assert "own call to debugpy is skipped" in session.output

@@ -22,6 +22,7 @@ class Progress:
         self._patience_changes = 0
         self._patience_ended = 0.0
         self._standstill: tuple[object, float] = (None, 0.0)
+        self._native_idle: tuple[object, float] = (None, 0.0)
         self._native_standstill: tuple[object, float] = (None, 0.0)
 
     @property
@@ -49,7 +50,7 @@ class Progress:
         return None if self._patient else self._patience_changes
 
     def overdue(self) -> Wait | None:
-        _, wait = self._current_wait() or (None, None)
+        _, wait = self._current_wait() or (None, self._idle_native_wait())
         if wait is None or self._patient or not wait.call.lifted or wait.call.channel.timeout is None:
             return None
         waited = time.monotonic() - max(wait.since, self._patience_ended)
@@ -87,6 +88,20 @@ class Progress:
     def is_waiting_in(self, channel: str, number: int) -> bool:
         waits = [wait] if (wait := self.describe_wait()) else self.describe_native()["waits"]
         return any((wait["channel"], wait["number"]) == (channel, number) for wait in waits)
+
+    def _idle_native_wait(self) -> Wait | None:
+        """Inside a call whose collectives C++ starts, a main thread that uses no CPU is waiting for one."""
+        frame = main_frame()
+        if frame is None or (op := groups.native_call(frame)) is None:
+            return None
+        channels = [channel for channel in self.groups.native_channels() if channel.timeout]
+        if not channels:
+            return None
+        used = time.clock_gettime_ns(time.pthread_getcpuclockid(main_ident()))
+        if (position := (used, [channel.issued for channel in channels])) != self._native_idle[0]:
+            self._native_idle = (position, time.monotonic())
+        longest = max(channels, key=lambda channel: channel.timeout or 0)  # It may be any of them.
+        return Wait(Call(op, longest, longest.issued, self.ledger.lifted), self._native_idle[1])
 
     def _current_wait(self) -> tuple[int, Wait] | None:
         return self.ledger.oldest_wait() or self._device_wait()

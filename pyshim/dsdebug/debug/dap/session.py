@@ -105,6 +105,8 @@ class Session:
             self._channel.closed.set()
 
     def _initialize(self, arguments: Json) -> Json:
+        if arguments.get("linesStartAt1") is False or arguments.get("pathFormat") == "uri":
+            raise UserError("this adapter needs linesStartAt1 to be true, and pathFormat to be path.")
         self._client = arguments
         self._console.shows_progress = bool(arguments.get("supportsProgressReporting"))
         return {

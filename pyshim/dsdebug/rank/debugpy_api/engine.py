@@ -123,6 +123,7 @@ class Engine:
             "attach", {**options, "steppingResumesAllThreads": False, "stopAllThreadsOnSuspend": False}
         )
         db._clear_caches()
+        self._own_calls = _silence_own_calls(listener)
         if USES_MONITORING:
             monitoring().start_monitoring(all_threads=True)
             atexit.register(_stop_watching_calls)
@@ -317,6 +318,7 @@ class Engine:
 
     def close(self) -> None:
         atexit.unregister(_stop_watching_calls)
+        vars(sys.modules["debugpy"]).update(self._own_calls)
         self._db.pydb_disposed = True
         _keep_from_tracing(self._db)
         self._constants.set_global_debugger(self._displaced)
@@ -332,6 +334,22 @@ class Engine:
         """On the main thread."""
         if self._displaced is not None and not USES_MONITORING:
             sys.settrace(self._displaced.trace_dispatch)
+
+
+def _silence_own_calls(listener: Listener) -> dict[str, Any]:
+    """Scripts often keep their `debugpy.listen()` and `wait_for_client()`, which would wait for ever for a
+    second debugger. Returns the functions that were replaced."""
+
+    def skip(address: object = None, **_: object) -> object:
+        if address is not None:
+            note = "dsdebug: this rank has its debugger, so the script's own call to debugpy is skipped.\n"
+            listener.on_event("output", {"category": "console", "output": note})
+        return address if isinstance(address, tuple) else ("127.0.0.1", address)
+
+    public = vars(sys.modules["debugpy"])
+    replaced = {name: public[name] for name in ("listen", "connect", "wait_for_client")}
+    public.update(dict.fromkeys(replaced, skip))
+    return replaced
 
 
 def _stop_watching_calls() -> None:

@@ -149,7 +149,8 @@ class ProcessGroups:
         with contextlib.suppress(AttributeError):  # torch may be absent, or half imported.
             world = self._c10d._world
             for group, name in world.pg_names.copy().items():
-                channel = Channel(f"native group {name}", world.pg_group_ranks.get(group, ()), None)
+                members, own = world.pg_group_ranks.get(group, ()), self._timeouts.get(group)
+                channel = Channel(f"native group {name}", members, own.total_seconds() if own else None)
                 with contextlib.suppress(RuntimeError, ValueError):  # Not every backend counts.
                     channel.issued = group._get_sequence_number_for_group()
                     channels.append(channel)
