@@ -114,14 +114,8 @@ def test_stepping_and_the_console_among_collectives(debug):
 
     session.resume()
     session.expect_output("value 8.0", 2)
+    session.wait_until_running_at("@end", "@deadlock")
     session.move("pause")
-    session.wait_for_stops(2)
-    while (
-        session.location(0) != "@end" or session.location(1) != "@deadlock"
-    ):  # It may land on the way there.
-        session.resume()
-        session.move("pause")
-        session.wait_for_stops(2)
     assert standing(session, 2) == {0: ("@end", "waiting in barrier"), 1: ("@deadlock", "waiting in recv")}
 
 

@@ -85,7 +85,7 @@ def test_continue_during_a_step_leaves_no_stop_behind(debug, tmp_path):
 def pause_in_c(debug, tmp_path):
     os.mkfifo(tmp_path / "gate")
     session = debug(SLEEPS)
-    session.expect_output("blocked", 2)
+    session.wait_until_running_at("@read", "@read")
     session.move("pause", 1)
     assert session.locations(2) == {0: "@read", 1: "@read"}
     return session

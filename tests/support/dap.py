@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from support.jobs import DSDEBUG, Running, line_of
-from support.waiting import DEADLINE_SECONDS
+from support.waiting import DEADLINE_SECONDS, eventually
 
 
 class RefusedError(Exception):
@@ -148,6 +148,15 @@ class Session:
 
     def locations(self, count):
         return {who: self.location(who) for who in self.wait_for_stops(count)}
+
+    def wait_until_running_at(self, *markers):
+        """Until each rank has begun the line of its marker, so that a pause cannot land before it."""
+        lines = [line_of(self.script, marker) for marker in markers]
+
+        def running_at():
+            return [(row["location"] or {}).get("line") for row in self.request("dsdebug/ranks")["ranks"]]
+
+        eventually(lambda: running_at() == lines)
 
     def move(self, command, who=0, **arguments):
         self.request(command, threadId=self.thread_id(who), **arguments)
