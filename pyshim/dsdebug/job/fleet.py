@@ -21,7 +21,7 @@ from dsdebug.job.ending import SHORT_GRACE_SECONDS
 from dsdebug.job.following import Follower
 from dsdebug.job.lease import Lease
 from dsdebug.job.outpost import Outpost
-from dsdebug.job.parts import missing_ranks
+from dsdebug.job.parts import is_whole
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.remote import own_part, targets_of
@@ -105,7 +105,7 @@ class Fleet:
             return
         if self._leads and job.asked_to_end_by:
             # Ranks that have only just started run on a host that we have not yet tied up with.
-            await until(lambda: self._knows_all_ranks() or is_time_up(), _FIRST_TIE_SECONDS)
+            await until(lambda: is_whole(self._known()) or is_time_up(), _FIRST_TIE_SECONDS)
         ours = [host.peer for host in job.links if host.about["id"] == job.ticket.job]
         family = set(linux.descendants(os.getpid()))
         strays = [rank for rank in job.ranks if not rank.ended and rank.pid not in family]
@@ -123,10 +123,6 @@ class Fleet:
             await until(all_ended, SHORT_GRACE_SECONDS)
         far.cancel()
         self._follower.stop()
-
-    def _knows_all_ranks(self) -> bool:
-        parts = self._known()
-        return any(part["ranks"] for part in parts) and not missing_ranks(parts)
 
     def _known(self) -> list[Json]:
         return [own_part(self._job), *(host.about for host in self._job.links)]
