@@ -116,9 +116,8 @@ class Ending:
         await until(lambda: not self._remaining or time.monotonic() >= self._terminate_at, math.inf)
         if not self._remaining:
             return
-        written = _bytes_written()
         self._terminate()
-        review = asyncio.get_running_loop().call_later(SHORT_GRACE_SECONDS, self._review_delay, written)
+        review = asyncio.get_running_loop().call_later(SHORT_GRACE_SECONDS, self._review_delay)
         await until(lambda: not self._remaining or time.monotonic() >= self._kill_at, math.inf)
         review.cancel()
         if self._remaining:
@@ -140,12 +139,13 @@ class Ending:
             process.signalled |= process.pid in pids
         linux.send_signal(pids, number)
 
-    def _review_delay(self, written_before: int) -> None:
+    def _review_delay(self) -> None:
         left = [rank.rank for rank in self._job.ranks if not rank.ended]
         who = name_ranks(left) if left else "the command"
         pids = self._ranks or self._remaining
-        is_saving = _bytes_written() - written_before >= _CHECKPOINT_BYTES
-        if not is_saving and all(signal.SIGTERM in linux.status_mask(pid, "SigIgn") for pid in pids):
+        # Over their whole life, since a signal can reach them, and a checkpoint begin, before we hear of it.
+        may_be_saving = _bytes_written() >= _CHECKPOINT_BYTES
+        if not may_be_saving and all(signal.SIGTERM in linux.status_mask(pid, "SigIgn") for pid in pids):
             self._schedule(0, 0)
             text = f"killing {who}: SIGTERM is ignored there."
         elif (seconds := self._kill_at - time.monotonic()) > 1:
