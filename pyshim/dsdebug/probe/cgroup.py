@@ -74,8 +74,3 @@ def memory_cgroup(pid: int | str = "self", proc: Path = Path("/proc")) -> Memory
 def host_memory(proc: Path = Path("/proc")) -> int | None:
     kibibytes = _number(proc / "meminfo", r"^MemTotal: +(\d+)")
     return kibibytes and kibibytes * 1024
-
-
-def host_oom_kills(proc: Path = Path("/proc")) -> int | None:
-    """Counts every cgroup's kills, other users' too."""
-    return _number(proc / "vmstat", r"^oom_kill (\d+)")
