@@ -23,22 +23,26 @@ class SignalListener:
         self._heard: set[int] = set()
         self._is_open = True
         self._loop = asyncio.get_running_loop()
-        for number in _HEARD:
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                self._loop.add_signal_handler(number, self._hear, number)
+        # One that is ignored, as under nohup, stays so.
+        self._handled = {number for number in _HEARD if signal.getsignal(number) != signal.SIG_IGN}
+        for number in self._handled:
+            self._loop.add_signal_handler(number, self._hear, number)
         # The window may also have changed while the job was suspended.
         for number in (signal.SIGWINCH, signal.SIGCONT):
             self._loop.add_signal_handler(number, on_signal, signal.SIGWINCH, True)
 
     async def settled(self) -> None:
-        """Returns once every signal that has arrived has been passed on."""
-        while self._heard:
+        """Returns once every signal has been passed on. The witness has one before our loop hears of it."""
+        while self._heard or self._handled & self._witnessed():
             await asyncio.sleep(_SETTLE_SECONDS / 5)
 
     def close(self) -> None:
         self._heard.clear()
         self._is_open = False
         _dismiss(self._witness)
+
+    def _witnessed(self) -> set[int]:
+        return linux.status_mask(self._witness.pid, "ShdPnd")
 
     def _hear(self, number: int) -> None:
         if self._is_open:
@@ -50,7 +54,7 @@ class SignalListener:
         heard, self._heard = sorted(self._heard), set()
         if not heard:
             return
-        pending = linux.status_mask(self._witness.pid, "ShdPnd")
+        pending = self._witnessed()
         if pending or self._witness.poll() is not None:
             seen, self._witness = self._witness, _start_witness()
             _dismiss(seen)

@@ -24,7 +24,7 @@ from dsdebug.job.tunnel import is_tunnel
 
 # How long one that only watches outlives its last rank: launchers restart ranks, and clients ask why.
 _LINGER_SECONDS = 5.0
-_SETTLE_SECONDS = 1.0
+_SETTLE_SECONDS = 5.0
 
 
 class Supervisor:
