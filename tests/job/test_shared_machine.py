@@ -1,6 +1,5 @@
 """Another account, a full disk and misbehaving clients cannot harm a job."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -11,7 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, VERSION
 from dsdebug.job.ticket import Ticket, with_hook
 from support.jobs import DSDEBUG
@@ -145,8 +143,7 @@ def test_a_socket_that_another_account_serves_is_not_trusted(terminal, write, ru
         rank = terminal.spawn("python", "train.py", env=env).wait()
         assert rank.stdout == "trained\n"
         assert "is not yours" in rank.stderr
-        with pytest.raises(PermissionError, match="another user serves"):
-            asyncio.run(Peer.connect(path=impostor.getsockname()))
+        assert terminal.jobs() == []
         for _ in range(2):
             with impostor.accept()[0] as visitor:
                 assert visitor.recv(1) == b""

@@ -14,7 +14,7 @@ from dsdebug.cli import exec as exec_command
 from dsdebug.cli import run as run_command
 from dsdebug.cli.launching import Launch, see_through
 from dsdebug.errors import UserError
-from dsdebug.job import linux
+from dsdebug.job.dial import is_own
 from dsdebug.job.front import Front
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
@@ -23,13 +23,13 @@ from dsdebug.launch.flags import parse_with
 
 def main(argv: list[str]) -> int:
     connection = socket.socket(socket.AF_UNIX)
-    if connection.connect_ex(f"\0{argv[0]}") or linux.peer_identity(connection)[1] != os.getuid():
+    if connection.connect_ex(f"\0{argv[0]}") or not is_own(connection):
         raise UserError("the debug session that this command belongs to has ended. Press F5 again.")
     return asyncio.run(_launch_for(connection))
 
 
 async def _launch_for(connection: socket.socket) -> int:
-    editor = await Peer.connect(sock=connection)
+    editor = await Peer.over(connection)
     try:
         launch = _prepare(await editor.call("launch"))
         status = await see_through(launch, lambda front: _tie(front, editor, launch.ticket.job))

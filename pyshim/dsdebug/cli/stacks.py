@@ -10,7 +10,8 @@ from dsdebug.diagnose.findings import findings_text
 from dsdebug.diagnose.hangs import hang_findings, is_paused, stalled_for
 from dsdebug.diagnose.live import Survey
 from dsdebug.diagnose.stack_groups import merge_stacks, stacks_text
-from dsdebug.job.remote import add_host_options, reach
+from dsdebug.job.remote import reach
+from dsdebug.job.route import add_host_options
 from dsdebug.job.snapshots import survey_hosts
 
 # Ranks of a healthy job wait for one another all the time, but seldom for this long.

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from dsdebug.errors import UserError
-from dsdebug.job import registry
+from dsdebug.job.dial import dial_job
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import VERSION, CallError, Json
 
@@ -33,10 +33,6 @@ async def greet(peer: Peer, seconds: float = ANSWER_SECONDS) -> Host:
 
 
 async def connect(job: str) -> Host:
-    folder = registry.job_folder(job)
-    try:
-        return await greet(await Peer.connect(path=registry.socket_path(folder)))
-    except OSError as error:
-        if isinstance(error, ConnectionRefusedError):
-            registry.remove_if_abandoned(folder)
-        raise UserError(f"there is no live job {job} on this host. `dsdebug jobs` lists them.") from None
+    if (connection := dial_job(job)) is None:
+        raise UserError(f"there is no live job {job} on this host. `dsdebug jobs` lists them.")
+    return await greet(await Peer.over(connection))

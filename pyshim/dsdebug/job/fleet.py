@@ -49,7 +49,6 @@ class Fleet:
         self.outpost = Outpost(job, lease)
         self._ties: dict[Peer, _Tie] = {}
         self._follower = Follower(self._known, self._serve, lambda text: job.say(f"dsdebug: {text}"))
-        self.is_home = False  # The job was launched here.
         self._leads = False
         self._is_ending = False
         self._untied_at = -math.inf
@@ -72,14 +71,14 @@ class Fleet:
     async def run(self, on_tick: Callable[[], None]) -> None:
         job, ticket = self._job, self._job.ticket
         runs_steps = job.via[:1] == ["srun"] and "SLURM_STEP_ID" not in os.environ
-        if self.is_home and not ticket.planned:
+        if job.is_home and not ticket.planned:
             self._leads |= ticket.owned or (runs_steps and ticket.lift_timeouts)
         try:
             while job.hosts or not ticket.planned:
                 self._review_ties()
                 self._share_pauses()
                 on_tick()
-                if not self.is_home:
+                if not job.is_home:
                     await self.outpost.review(self._has_launcher)
                 await asyncio.sleep(_TICK_SECONDS)
         finally:

@@ -59,7 +59,7 @@ class Front:
             "command_ended": self._on_command_ended,
             "finished": self._on_finished,
         }
-        self._supervisor = await Peer.connect(handlers, sock=ours)
+        self._supervisor = await Peer.over(ours, handlers)
         self._supervisor.closed.add_done_callback(lambda _: self._started.set())
         self._supervisor.closed.add_done_callback(lambda _: self._finished.set())
         ticket, spec = self._ticket._asdict(), asdict(self._spec)

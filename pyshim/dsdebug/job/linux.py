@@ -6,7 +6,6 @@ import ctypes
 import fcntl
 import os
 import signal
-import socket
 import struct
 from collections.abc import Iterable, Iterator
 
@@ -26,12 +25,6 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
-def peer_identity(connection: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end of a Unix socket, as the kernel states them."""
-    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid
 
 
 def stat_fields(pid: int) -> list[bytes]:

@@ -3,12 +3,11 @@
 import asyncio
 import inspect
 import itertools
-import os
+import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from dsdebug.errors import UserError
-from dsdebug.job import linux
 from dsdebug.job.protocol import (
     MAX_MESSAGE_BYTES,
     CallError,
@@ -41,13 +40,8 @@ class Peer:
         self.closed: asyncio.Future[Any] = asyncio.ensure_future(self._read())
 
     @classmethod
-    async def connect(cls, handlers: Handlers | None = None, **where: Any) -> "Peer":
-        """`where` is a `path` or a connected `sock`."""
-        reader, writer = await asyncio.open_unix_connection(limit=MAX_MESSAGE_BYTES, **where)
-        if "path" in where and linux.peer_identity(writer.get_extra_info("socket"))[1] != os.getuid():
-            writer.close()
-            raise PermissionError(f"another user serves {where['path']}")
-        return cls(reader, writer, handlers)
+    async def over(cls, connection: socket.socket, handlers: Handlers | None = None) -> "Peer":
+        return cls(*await asyncio.open_unix_connection(sock=connection, limit=MAX_MESSAGE_BYTES), handlers)
 
     def notify(self, op: str, /, **args: Any) -> None:
         self._send({"op": op, "args": args})

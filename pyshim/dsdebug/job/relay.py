@@ -13,9 +13,10 @@ import tty
 from dsdebug import __version__
 from dsdebug.errors import UserError
 from dsdebug.install import PACKAGE_FOLDER
+from dsdebug.job.dial import dial_job
 from dsdebug.job.protocol import VERSION, Json
 from dsdebug.job.registry import FOLDER_VARIABLE
-from dsdebug.job.survey import dial, survey
+from dsdebug.job.survey import survey
 
 # Whatever comes before this is a banner, or a shell's start-up noise.
 GREETING = b"dsdebug-relay-greeting "
@@ -82,7 +83,7 @@ def answer_questions() -> socket.socket | None:
     while question := _read_question():
         try:
             if "open" in question:
-                connection = dial(question["open"])
+                connection = dial_job(question["open"])
                 _send(b"", {"opened": connection is not None})
                 if connection:
                     return connection

@@ -13,13 +13,10 @@ from dsdebug.job.client import Host
 from dsdebug.job.heartbeat import silence_limit
 from dsdebug.job.parts import group_parts, is_whole, missing_ranks
 from dsdebug.job.protocol import Json
-from dsdebug.job.route import add_host_options
 from dsdebug.job.state import Job
 from dsdebug.job.survey import only_job, survey
 from dsdebug.job.tunnel import Tunnel
 from dsdebug.rankset import name_ranks
-
-__all__ = ["Target", "add_host_options", "list_jobs", "other_hosts", "reach", "targets_of"]
 
 
 @dataclass(frozen=True)

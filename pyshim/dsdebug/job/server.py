@@ -10,6 +10,7 @@ from dsdebug import __version__
 from dsdebug.diagnose.raised import user_frame
 from dsdebug.job import linux, registry, relay
 from dsdebug.job.agents import AgentConnection, admit, demote_wrapper
+from dsdebug.job.dial import peer_identity
 from dsdebug.job.ending import SHORT_GRACE_SECONDS
 from dsdebug.job.fleet import Fleet
 from dsdebug.job.heartbeat import Silence
@@ -56,7 +57,7 @@ class Server:
             await asyncio.wait([peer.closed for peer in self._peers], timeout=1)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        pid, uid = linux.peer_identity(writer.get_extra_info("socket"))
+        pid, uid = peer_identity(writer.get_extra_info("socket"))
         if uid not in (os.getuid(), 0):
             writer.close()
             return
@@ -96,7 +97,7 @@ class Server:
 
     def _announce_wait(self) -> None:
         job = self._job
-        if not self.announces_wait or not self.fleet.is_home or job.ticket.listen is not None:
+        if not self.announces_wait or not job.is_home or job.ticket.listen is not None:
             return
         is_far = self.fleet.is_waiting_elsewhere and not self._lease.start_released
         if is_far or any(rank.awaits_debugger for rank in job.ranks):
@@ -121,7 +122,7 @@ class Server:
         return self._describe()
 
     async def _stop(self) -> None:
-        if self._job.ticket.owned and not self.fleet.is_home:
+        if self._job.ticket.owned and not self._job.is_home:
             await self.fleet.outpost.end_ranks(SHORT_GRACE_SECONDS)
         else:
             self._stop_job()

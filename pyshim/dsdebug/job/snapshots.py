@@ -1,12 +1,21 @@
 """Gathers the snapshots of a job's hosts."""
 
 import asyncio
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import replace
 
 from dsdebug.diagnose.live import HostSnapshot, Survey
 from dsdebug.job.client import ANSWER_SECONDS, Host
 from dsdebug.job.evidence import read_snapshot
-from dsdebug.job.protocol import CallError
+from dsdebug.job.protocol import CallError, Json
+from dsdebug.job.remote import other_hosts
+from dsdebug.job.state import Job
+from dsdebug.job.witness import Witness
+
+# How long a supervisor that only watches leaves a report to the launching one.
+DEFER_SECONDS = 2.5
 
 
 async def survey_hosts(hosts: Sequence[Host], problems: Sequence[str], *, reporting: bool = False) -> Survey:
@@ -26,3 +35,33 @@ async def survey_hosts(hosts: Sequence[Host], problems: Sequence[str], *, report
         tuple(answer for answer in answers if isinstance(answer, HostSnapshot)),
         (*problems, *(answer for answer in answers if isinstance(answer, str))),
     )
+
+
+class Surveyor:
+    """A supervisor's view of its job: all hosts where the job was launched, and elsewhere its own."""
+
+    def __init__(self, job: Job, witness: Witness) -> None:
+        self._job = job
+        self._witness = witness
+        self._heard: dict[str, HostSnapshot] = {}  # Other hosts, whose supervisors may since have gone.
+        self.relieved_at = -math.inf  # When a launching supervisor last asked us, in order to report.
+
+    def new_run(self) -> None:
+        self._heard.clear()
+
+    def give_snapshot(self, reporting: bool = False) -> Awaitable[Json]:
+        if reporting:
+            self.relieved_at = time.monotonic()
+        return self._witness.snapshot()
+
+    async def survey(self, *, far: bool = True) -> Survey:
+        own = asyncio.ensure_future(self._witness.snapshot())
+        others = Survey(())
+        if self._job.is_home and far:
+            async with other_hosts(self._job) as (hosts, problems):
+                others = await survey_hosts(hosts, problems, reporting=True)
+        self._heard.update({host.host: host for host in others.hosts})
+        # Of a host that has fallen silent, only the ends of ranks are still true.
+        silent = [host for host in self._heard.values() if host not in others.hosts]
+        over = [replace(host, ranks=tuple(rank for rank in host.ranks if rank.is_leaving)) for host in silent]
+        return Survey((read_snapshot(await own), *others.hosts, *over), others.problems)

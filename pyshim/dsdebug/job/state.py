@@ -100,6 +100,7 @@ class Job:
     links: list[Host] = field(default_factory=list)  # To the supervisors of other hosts.
     processes: dict[int, Process] = field(default_factory=dict)
     launchers: list[str] = field(default_factory=list)
+    is_home: bool = False  # The job was launched here.
     has_terminal: bool = False  # Our stderr is the user's.
     run: int = 0  # Goes up when a launcher starts its ranks again, or a script its next job.
     replaced: list[Process] = field(default_factory=list)  # The ranks of the run before.

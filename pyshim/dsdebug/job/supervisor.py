@@ -62,9 +62,9 @@ class Supervisor:
 
     async def run(self, spec: JobSpec, launcher: Peer, process_group: int) -> None:
         job = self.job
-        job.has_terminal = self.server.fleet.is_home = True
+        job.has_terminal = job.is_home = True
         self.server.stock_debugger, self.server.announces_wait = spec.stock_debugger, spec.announces_wait
-        self.reporter.report_file = spec.report_file
+        self.reporter.bulletin.report_file = spec.report_file
         registry.claim(job.folder)
         linux.adopt_orphans()
         async with self._serving():
@@ -189,8 +189,8 @@ async def supervise_launch(channel: int) -> None:
     """Runs what the launcher at the other end of `channel` asks for."""
     os.set_inheritable(channel, False)
     request: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
-    launcher = await Peer.connect(
-        {"start": lambda **start: request.set_result(start)}, sock=socket.socket(fileno=channel)
+    launcher = await Peer.over(
+        socket.socket(fileno=channel), {"start": lambda **start: request.set_result(start)}
     )
     await asyncio.wait([request, launcher.closed], return_when=asyncio.FIRST_COMPLETED)
     if not request.done():

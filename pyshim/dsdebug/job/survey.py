@@ -7,24 +7,11 @@ import time
 
 from dsdebug.errors import UserError
 from dsdebug.job import registry
+from dsdebug.job.dial import dial_job
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, VERSION, Json, decode, encode
 
 SURVEY_SECONDS = 3.0
 HOW_TO_START = "Start one with `dsdebug SCRIPT`, or put `dsdebug exec --` in front of your own command."
-
-
-def dial(job: str) -> socket.socket | None:
-    folder = registry.job_folder(job)
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(SURVEY_SECONDS)
-    try:
-        connection.connect(registry.socket_path(folder))
-    except OSError as error:
-        connection.close()
-        if isinstance(error, ConnectionRefusedError):
-            registry.remove_if_abandoned(folder)
-        return None
-    return connection
 
 
 def survey(*, with_pulses: bool = False) -> tuple[list[Json], list[str]]:
@@ -32,7 +19,9 @@ def survey(*, with_pulses: bool = False) -> tuple[list[Json], list[str]]:
     calls = [encode({"op": "hello", "args": {"version": VERSION, "role": "client"}, "id": 1})]
     calls += [encode({"op": "pulses", "args": {}, "id": 2})] * with_pulses
     with contextlib.ExitStack() as stack:
-        connections = {job: stack.enter_context(found) for job in registry.job_ids() if (found := dial(job))}
+        connections = {
+            job: stack.enter_context(found) for job in registry.job_ids() if (found := dial_job(job))
+        }
         heard = _exchange(connections, calls)
     parts, problems = [], []
     for job, data in heard.items():

@@ -107,7 +107,7 @@ class Witness:
         if process.status == 0 or process.exception:
             return
         if not process.signalled:
-            self.weigh()
+            self._weigh()
         dumps = (read_tail(str(self._fault_file(process))), record.output)
         if (crash := next(filter(None, map(fault_dump.crash, dumps)), None)) and process.status in (
             None,
@@ -128,8 +128,13 @@ class Witness:
     def _fault_file(self, process: Process) -> Path:
         return Path(registry.fault_path(self._job.folder, process.pid))
 
-    def weigh(self) -> None:
+    async def keep_weighing(self) -> None:
         """Often, since a rank that has been killed can no longer be measured."""
+        while True:
+            await asyncio.sleep(max(0.25, len(self._job.processes) / 50))
+            self._weigh()
+
+    def _weigh(self) -> None:
         for rank in self._live:
             record = self._record(rank)
             record.memory = linux.resident_bytes(rank.pid) or record.memory
@@ -165,7 +170,7 @@ class Witness:
     async def snapshot(self, ranks: list[Process] | None = None) -> Json:
         ranks = self._job.ranks if ranks is None else ranks
         answers = await asyncio.gather(*map(self._ask_fully, ranks))
-        self.weigh()
+        self._weigh()
         self._allow_for_pauses()
         locks = {answer["build"]["lock"] for answer in answers if answer and answer.get("build")}
         builds = {path: asdict(lock) for path in locks if (lock := inspect_lock(path))}

@@ -11,7 +11,7 @@ from dsdebug.rank.agent import Agent
 from dsdebug.rank.deepspeed_api.runner import watch_runner
 from dsdebug.rank.errors import watch_errors
 from dsdebug.rank.libraries import watch_libraries
-from dsdebug.rank.link import announce_launcher
+from dsdebug.rank.link import announce
 from dsdebug.rank.outside import watch_launcher_errors
 from dsdebug.rank.workers import watch_children
 
@@ -24,7 +24,7 @@ def boot() -> None:
     os.environ[SEEN_VARIABLE] = f"{os.getpid()}:{variables}"
 
     if launcher := identity.launcher_name(sys.orig_argv):
-        announce_launcher(ticket, launcher)
+        announce(ticket, "launcher", name=launcher)  # So that the supervisor can say why, if no rank joins.
         watch_launcher_errors(ticket)
         watch_runner(ticket)
         return

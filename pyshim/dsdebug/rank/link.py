@@ -5,7 +5,6 @@ import itertools
 import os
 import select
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 
 from dsdebug.install import supervisor_command
 from dsdebug.job import registry
+from dsdebug.job.dial import dial, peer_identity
 from dsdebug.job.protocol import VERSION, CallError, ConnectionLostError, Json, decode, encode
 from dsdebug.job.ticket import TICKET_VARIABLE, Ticket, without_hook
 
@@ -112,17 +112,15 @@ class Link:
 
 
 def _dial(folder: str) -> socket.socket | None:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(PATIENCE_SECONDS)
     try:
-        connection.connect(registry.socket_path(folder))
+        connection = dial(folder, PATIENCE_SECONDS)
+    except PermissionError:
+        raise CallError(f"the supervisor in {folder} is not yours") from None
     except OSError:
-        connection.close()
         return None
-    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    if uid != os.getuid() or _is_stopped(pid):
+    if _is_stopped(peer_identity(connection)[0]):
         connection.close()
-        raise CallError(f"the supervisor in {folder} is {'stopped' if uid == os.getuid() else 'not yours'}")
+        raise CallError(f"the supervisor in {folder} is stopped")
     return connection
 
 
@@ -155,9 +153,9 @@ def _start_supervisor(ticket: Ticket) -> None:
         raise CallError("no supervisor could be started on this host")
 
 
-def announce_launcher(ticket: Ticket, name: str) -> None:
-    """So that the supervisor can say why, if no rank of this launcher joins."""
+def announce(ticket: Ticket, role: str, **about: Any) -> None:
+    """For a launcher, which says its piece and keeps no link."""
     with contextlib.suppress(CallError):
         if connection := _dial(registry.job_folder(ticket.job, ticket.runtime)):
             with connection:
-                Link(connection).notify("hello", version=VERSION, role="launcher", name=name)
+                Link(connection).notify("hello", version=VERSION, role=role, **about)

@@ -10,7 +10,7 @@ from typing import Any
 from dsdebug.debug.dap.channel import Channel
 from dsdebug.errors import UserError
 from dsdebug.install import own_command
-from dsdebug.job import linux
+from dsdebug.job.dial import is_own
 from dsdebug.job.peer import Handlers, Peer
 from dsdebug.job.protocol import MAX_MESSAGE_BYTES, Json
 
@@ -100,7 +100,7 @@ class LaunchedJob:
             self._channel.event("output", category=category, output=decoder.decode(data))
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if self._launcher.done() or linux.peer_identity(writer.get_extra_info("socket"))[1] != os.getuid():
+        if self._launcher.done() or not is_own(writer.get_extra_info("socket")):
             writer.close()
             return
         handlers: Handlers = {

@@ -5,17 +5,15 @@ import contextlib
 import os
 import shlex
 import signal
-import socket
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
 from dsdebug.errors import UserError
 from dsdebug.install import HOOK_FOLDER
-from dsdebug.job import registry
-from dsdebug.job.protocol import VERSION, encode
 from dsdebug.job.ticket import TICKET_VARIABLE, Ticket
 from dsdebug.rank.imports import after_import
+from dsdebug.rank.link import announce
 
 _BACKENDS = "deepspeed.launcher.multinode_runner"
 
@@ -38,7 +36,7 @@ def _watched(get_cmd: Callable[..., Any], ticket: Ticket, *, is_pdsh: bool) -> C
             _keep_hook(backend.exports, through_shell=is_pdsh)
             routed = _with_route(ticket, backend, list(resources))
             backend.exports[TICKET_VARIABLE] = routed.encoded()
-            _tell_supervisor(routed, is_pdsh)
+            announce(routed, "runner", hosts=routed.hosts, via=routed.via, holds_ssh=is_pdsh)
         return get_cmd(backend, environment, resources)
 
     return watched
@@ -64,14 +62,6 @@ def _with_route(ticket: Ticket, backend: Any, hosts: list[str]) -> Ticket:
         port = getattr(backend.args, "ssh_port", None)
         via = ["ssh", *(["-p", str(port)] if port else []), "{host}"]
     return ticket._replace(hosts=hosts[:MAX_HOSTS], via=via)
-
-
-def _tell_supervisor(ticket: Ticket, holds_ssh: bool) -> None:
-    hello = {"version": VERSION, "role": "runner", "hosts": ticket.hosts, "via": ticket.via}
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(5)
-        connection.connect(registry.socket_path(registry.job_folder(ticket.job, ticket.runtime)))
-        connection.sendall(encode({"op": "hello", "args": {**hello, "holds_ssh": holds_ssh}}))
 
 
 def _never_kill_by_name() -> None:
