@@ -67,7 +67,7 @@ def test_training_goes_on_without_our_processes(terminal, training, who, number)
     job = terminal.start(*EXEC, f"{TWO_RANKS}; exit 6")
     training.pids()
     victims = {"front": [job.pid], "supervisor": [supervisor := supervisor_of(job)]}.get(who)
-    victims = victims or [supervisor, job.pid]
+    victims = victims or [job.pid, supervisor]
     for pid in victims:
         os.kill(pid, number)
     (training.folder / "with_workers").touch()

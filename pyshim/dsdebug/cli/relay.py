@@ -4,6 +4,7 @@ import argparse
 
 from dsdebug.errors import UserError
 from dsdebug.job import relay, survey
+from dsdebug.job.dial import dial_job
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> int:
         connection = relay.answer_questions()
     else:
         job = options.job or survey.only_job(survey.survey()[0], "on this host")["id"]
-        if (connection := survey.dial(job)) is None:
+        if (connection := dial_job(job)) is None:
             raise UserError(f"there is no live job {job} on this host. `dsdebug jobs` lists them.")
         relay.make_stdio_raw()
     if connection:
