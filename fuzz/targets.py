@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ from pathlib import Path
 from dsdebug.configs import jsonc, launch_json
 from dsdebug.configs.dsconfig.check import as_finding, check
 from dsdebug.configs.dsconfig.cursor import cursor_at
-from dsdebug.configs.dsconfig.edits import apply_edits, edits_for
+from dsdebug.configs.dsconfig.edits import edits_for
 from dsdebug.configs.dsconfig.reading import read
 from dsdebug.configs.dsconfig.recognise import is_config
 from dsdebug.configs.dsconfig.schema import snapshot
 from dsdebug.configs.generate import DebugConfig, Generated, Input, generate, with_ranks
+from dsdebug.configs.json_edits import apply
 from dsdebug.debug.dap.channel import read_message
 from dsdebug.diagnose.fault_dump import crash, main_stack
 from dsdebug.diagnose.findings import findings_json, findings_text
@@ -28,6 +30,7 @@ from dsdebug.launch.hostfile import expand_node_list, parse_hostfile
 from dsdebug.rankset import format_ranks, parse_ranks
 
 SEEDS = Path(__file__).with_name("seeds.txt")
+SHELL_FORMS = Path(__file__).parents[1] / "tests" / "generate" / "forms.txt"
 _NEW_ENTRY = Generated(
     (DebugConfig({"name": "new", "type": "deepspeed", "request": "launch", "program": "${input:MAIN}"}),),
     (Input("MAIN", "the script"),),
@@ -47,7 +50,8 @@ class Target:
 def seeds(name: str) -> list[bytes]:
     """Each stands in seeds.txt under a line `=== NAME...`, which lists the targets that it is for."""
     sections = (section.partition(b"\n") for section in (b"\n" + SEEDS.read_bytes()).split(b"\n=== "))
-    return [seed for names, _, seed in sections if name.encode() in names.split()]
+    own = [seed for names, _, seed in sections if name.encode() in names.split()]
+    return own + re.split(rb"(?m)^## .*\n", SHELL_FORMS.read_bytes())[1:] if name == "shell" else own
 
 
 def _text(data: bytes) -> str:
@@ -92,7 +96,7 @@ def _ds_config(data: bytes) -> None:
     for remark in check(reading, snapshot(), len(data) % 3 or None):
         as_finding(remark, "ds.json", text)
         for fix in remark.fixes if reading.root else ():
-            apply_edits(text, edits_for(fix, text, reading.root))
+            apply(text, edits_for(fix, text, reading.root))
     if isinstance(reading.config, dict) and reading.is_whole:
         memory_findings(reading.config, 7_000_000_000, 8)
 

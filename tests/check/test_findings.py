@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from dsdebug.configs.dsconfig.edits import apply_edits, edits_for
+from dsdebug.configs.dsconfig.edits import edits_for
 from dsdebug.configs.dsconfig.issue import describe
 from dsdebug.configs.dsconfig.reading import read
+from dsdebug.configs.json_edits import apply
 from support.dsconfigs import CLEAN, config_text, remarks_on
 
 
@@ -116,7 +117,7 @@ CASES = [
 
 
 def after_first_fix(text, remark):
-    return apply_edits(text, edits_for(remark.fixes[0], text, read(text).root))
+    return apply(text, edits_for(remark.fixes[0], text, read(text).root))
 
 
 @pytest.mark.parametrize(("settings", "kind", "marked", "fixed"), CASES)

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from dsdebug.configs.dsconfig.edits import apply_edits, edits_for
+from dsdebug.configs.dsconfig.edits import edits_for
 from dsdebug.configs.dsconfig.installed import run_probe
 from dsdebug.configs.dsconfig.knowledge import BATCH_KEYS, OPEN_BLOCKS
 from dsdebug.configs.dsconfig.reading import read
 from dsdebug.configs.dsconfig.schema import parse_schema, snapshot
+from dsdebug.configs.json_edits import apply
 from support.dsconfigs import CLEAN, config_text, remarks_on
 
 pytestmark = pytest.mark.deepspeed
@@ -120,7 +121,7 @@ def fixed_batch_sizes(schema):
     for text, world_size in batch_sizes():
         for remark in remarks_on(text, world_size, schema):
             for fix in remark.fixes:
-                yield apply_edits(text, edits_for(fix, text, read(text).root)), world_size
+                yield apply(text, edits_for(fix, text, read(text).root)), world_size
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,10 @@ import json
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dsdebug.configs.dsconfig.edits import apply_edits, edits_for
+from dsdebug.configs.dsconfig.edits import edits_for
 from dsdebug.configs.dsconfig.reading import read
 from dsdebug.configs.dsconfig.schema import snapshot
+from dsdebug.configs.json_edits import apply
 from support.dsconfigs import CLEAN, remarks_on
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
@@ -53,7 +54,7 @@ def test_every_fix_leaves_strict_json(config, indent):
     text = json.dumps(config, indent=indent)
     for remark in remarks_on(text, world_size=3):
         for fix in remark.fixes:
-            assert isinstance(json.loads(apply_edits(text, edits_for(fix, text, read(text).root))), dict)
+            assert isinstance(json.loads(apply(text, edits_for(fix, text, read(text).root))), dict)
 
 
 @quick

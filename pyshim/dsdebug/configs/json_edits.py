@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dsdebug.configs.jsonc import Node
 
 _UP_TO_COMMA = re.compile(r"(?:\s|//[^\r\n]*|/\*(?:[^*]|\*(?!/))*\*/)*")
+_REST_OF_LINE = re.compile(r"[ \t]*(\r?\n)?")
 _WIDTH = 100
 
 
@@ -97,15 +98,32 @@ class Editor:
             added += self._newline + outer
         return [*edits, Edit(place, place, added)]
 
+    def prepend(self, block: Node, member: str) -> Edit:
+        """Adds the text of a member as the first of an object."""
+        inside = block.start + 1
+        if not block.members:
+            return Edit(inside, inside, member)
+        first = block.members[0].key_start
+        gap = self.gap_before(first)
+        # Straight after the brace, so that a comment above the first key stays with that key.
+        return Edit(first, first, f"{member}, ") if gap == " " else Edit(inside, inside, f"{gap}{member},")
+
     def remove(self, start: int, end: int, previous_end: int | None = None) -> list[Edit]:
-        """Takes out an item or a member with its comma: the one before it, if it is the last."""
+        """Takes out an item or a member with any line of its own, and its comma or else the one before."""
+        edits = []
         comma = self._comma_after(end)
         if comma is None and previous_end is not None:
             comma = self._comma_after(previous_end)
-        if comma is None:
-            return [Edit(start, end, "")]
-        following = self.text[comma + 1 : comma + 80]
-        return [
-            Edit(start, end, ""),
-            Edit(comma, comma + 1 + len(following) - len(following.lstrip(" \t")), ""),
-        ]
+        if comma is not None and comma >= end and not self.text[end:comma].strip():
+            end = comma + 1
+        elif comma is not None and comma < start and not self.text[comma + 1 : start].strip(" \t"):
+            return [Edit(comma, end, "")]
+        elif comma is not None:
+            edits.append(Edit(comma, comma + 1, ""))
+        rest = _REST_OF_LINE.match(self.text, end)
+        assert rest
+        if not rest[1]:
+            end = rest.end()
+        elif self.gap_before(start) != " ":
+            start, end = self._line_start(start), rest.end()
+        return [*edits, Edit(start, end, "")]

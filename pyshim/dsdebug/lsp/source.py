@@ -9,7 +9,7 @@ from functools import cached_property
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
-from dsdebug.configs.dsconfig.issue import Edit
+from dsdebug.configs.json_edits import Edit
 from dsdebug.configs.jsonc import Document, parse_tolerant
 
 # The protocol's line ends. pygls's own helpers split at form feeds and U+2028 too, as str.splitlines does.

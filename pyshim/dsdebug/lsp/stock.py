@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from dsdebug.configs.dsconfig.issue import Edit, Rewrite
+from dsdebug.configs.dsconfig.issue import Rewrite
 from dsdebug.configs.dsconfig.reading import Remark
+from dsdebug.configs.json_edits import Edit
 from dsdebug.configs.launch_json import stock_entries
 from dsdebug.configs.migration import entries_of
 from dsdebug.lsp.source import Source

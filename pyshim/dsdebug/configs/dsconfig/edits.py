@@ -2,15 +2,12 @@
 
 import json
 import operator
-import re
 from itertools import takewhile
 
-from dsdebug.configs.dsconfig.issue import Edit, Fix, Move, Remove, Rewrite, Set
+from dsdebug.configs.dsconfig.issue import Fix, Move, Remove, Rewrite, Set
 from dsdebug.configs.dsconfig.schema import KeyPath
+from dsdebug.configs.json_edits import Edit, Editor, apply
 from dsdebug.configs.jsonc import Member, Node, parse_tolerant
-
-_COMMA_NEXT = re.compile(r"(?:\s|//[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*,")
-_REST_OF_LINE = re.compile(r"[ \t]*(\r?\n)?")
 
 
 def member_at(root: Node, path: KeyPath) -> Member | None:
@@ -21,12 +18,6 @@ def member_at(root: Node, path: KeyPath) -> Member | None:
         member = next((found for found in members if found.key == key and found.value), None)
         node = member.value if member else None
     return member
-
-
-def apply_edits(text: str, edits: list[Edit]) -> str:
-    for edit in sorted(edits, key=lambda edit: (edit.start, edit.end), reverse=True):
-        text = text[: edit.start] + edit.text + text[edit.end :]
-    return text
 
 
 def edits_for(fix: Fix, text: str, root: Node) -> list[Edit]:
@@ -56,10 +47,10 @@ def _move(fix: Move, text: str, root: Node, member: Member) -> list[Edit]:
     if fix.path[:-1] == fix.to[:-1]:
         return [Edit(member.key_start, member.key_end, json.dumps(fix.to[-1]))]
     # The insertion depends on what the removal leaves, such as whether a comma is needed.
-    without = apply_edits(text, removal(text, _block_of(root, fix.path), member))
+    without = apply(text, removal(text, _block_of(root, fix.path), member))
     rest = parse_tolerant(without).root
     insertion = rest and _insertion(without, rest, fix.to, text[member.value.start : member.value.end])
-    return [_difference(text, apply_edits(without, insertion))] if insertion else []
+    return [_difference(text, apply(without, insertion))] if insertion else []
 
 
 def _difference(old: str, new: str) -> Edit:
@@ -74,27 +65,12 @@ def _shared_length(one: str, other: str) -> int:
     return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
-def _indent_before(text: str, offset: int) -> str | None:
-    """None when something else stands before `offset` on its line."""
-    before = text[text.rfind("\n", 0, offset) + 1 : offset]
-    return None if before.strip() else before
-
-
 def removal(text: str, block: Node, member: Member) -> list[Edit]:
-    start, end = member.key_start, member.value.end if member.value else member.key_end
-    edits = []
-    comma = _COMMA_NEXT.match(text, end)
-    earlier = [other.value for other in block.members if other.key_start < start and other.value]
-    if comma:
-        end = comma.end()
-    elif earlier and (previous := _COMMA_NEXT.match(text, earlier[-1].end)):
-        edits.append(Edit(previous.end() - 1, previous.end(), ""))
-    indent, rest = _indent_before(text, start), _REST_OF_LINE.match(text, end)
-    if rest and rest.group(1) and indent is not None:
-        start, end = start - len(indent), rest.end()
-    elif rest and not rest.group(1) and comma:
-        end = rest.end()
-    return [*edits, Edit(start, end, "")]
+    earlier = [
+        other.value.end for other in block.members if other.value and other.key_start < member.key_start
+    ]
+    end = member.value.end if member.value else member.key_end
+    return Editor(text).remove(member.key_start, end, max(earlier, default=None))
 
 
 def _insertion(text: str, block: Node, path: KeyPath, value: str) -> list[Edit]:
@@ -105,13 +81,4 @@ def _insertion(text: str, block: Node, path: KeyPath, value: str) -> list[Edit]:
         return []
     for key in reversed(path[1:]):
         value = f"{{{json.dumps(key)}: {value}}}"
-    entry = f"{json.dumps(path[0])}: {value}"
-    if not block.members:
-        return [Edit(block.start + 1, block.start + 1, entry)]
-    first = block.members[0].key_start
-    indent = _indent_before(text, first)
-    if indent is None:
-        return [Edit(first, first, f"{entry}, ")]
-    # Straight after the brace, so that a comment above the first key stays with that key.
-    newline = "\r\n" if "\r\n" in text else "\n"
-    return [Edit(block.start + 1, block.start + 1, f"{newline}{indent}{entry},")]
+    return [Editor(text).prepend(block, f"{json.dumps(path[0])}: {value}")]

@@ -1,12 +1,12 @@
 """Something wrong with a config, and the changes that would put it right."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
 from dsdebug.configs.dsconfig.schema import KeyPath
+from dsdebug.configs.json_edits import Edit, inline
 from dsdebug.diagnose.findings import Severity
 
 AUTO = "auto"  # Hugging Face fills this in before DeepSpeed sees it, so it stands for any value.
@@ -33,13 +33,6 @@ class Remove:
 
 
 @dataclass(frozen=True)
-class Edit:
-    start: int
-    end: int
-    text: str
-
-
-@dataclass(frozen=True)
 class Rewrite:
     """A fix of the text itself, which no path can name."""
 
@@ -61,9 +54,14 @@ class Issue:
     on_value: bool = False  # whether the value is at fault, not the key
 
 
+def printable(text: str) -> str:
+    """With escapes for what would not show."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def shown(value: Any) -> str:
     """A user's value on one short line, safe to print."""
-    text = json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace").decode()
+    text = printable(inline(value)[: MAX_SHOWN + 1])
     return text if len(text) <= MAX_SHOWN else text[:MAX_SHOWN] + "..."
 
 

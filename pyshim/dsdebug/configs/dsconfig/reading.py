@@ -10,7 +10,8 @@ from typing import Any
 import hjson
 
 from dsdebug.configs.dsconfig.edits import removal
-from dsdebug.configs.dsconfig.issue import AUTO, Edit, Fix, Rewrite, shown
+from dsdebug.configs.dsconfig.issue import AUTO, Fix, Rewrite, printable, shown
+from dsdebug.configs.json_edits import Edit
 from dsdebug.configs.jsonc import MAX_DEPTH, Document, Node, parse_tolerant
 from dsdebug.diagnose.findings import Severity
 from dsdebug.errors import UserError
@@ -119,12 +120,8 @@ def _syntax_errors(text: str, document: Document, slots: tuple[Node, ...]) -> It
     slot_lines = {bisect(line_ends, slot.start) for slot in slots}
     problems = [found for found in document.problems if bisect(line_ends, found.start) not in slot_lines]
     for problem in problems[:_MAX_SYNTAX_ERRORS]:
-        summary = f"The config does not parse: {_printable(problem.message)}."
+        summary = f"The config does not parse: {printable(problem.message)}."
         yield Remark("config-syntax", "error", summary, problem.start, problem.end)
-
-
-def _printable(message: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
 
 
 def _duplicates(text: str, nodes: list[Node]) -> Iterator[Remark]:
@@ -149,7 +146,7 @@ def _not_json(document: Document, nodes: list[Node]) -> Iterator[Remark]:
     tail = "DeepSpeed reads it, but Hugging Face, which needs strict JSON, does not."
     if document.problems:
         problem = document.problems[0]
-        summary = f"This is not JSON ({_printable(problem.message)}). {tail}"
+        summary = f"This is not JSON ({printable(problem.message)}). {tail}"
         yield Remark("config-not-json", "warning", summary, problem.start, problem.end)
         return
     if document.comments:
