@@ -6,22 +6,13 @@ import signal
 import pytest
 
 from support.dap import RefusedError
-from support.training import TWO_RANKS
+from support.training import NOTES_TRACER, TWO_RANKS
 from support.waiting import eventually
-
-NOTES_TRACER = """
-    import threading
-    def look(step):
-        tools = hasattr(sys, "monitoring") and any(map(sys.monitoring.get_events, range(6)))
-        note("traced", bool(sys.gettrace() or sys.getprofile() or threading.gettrace() or tools))
-        note("threads", len(threading.enumerate()))
-    train(look)
-"""
 
 
 @pytest.fixture
 def job(terminal, training):
-    training.write(NOTES_TRACER)
+    training.write(NOTES_TRACER + "train(look)")
     running = terminal.start("exec", "--", "bash", "-c", TWO_RANKS)
     training.goes_on()
     yield running
@@ -36,13 +27,6 @@ def attach(editor, training, **config):
     return session.start()
 
 
-def runs_untraced(training):
-    training.goes_on()
-    seen = {"traced": "False", "threads": "1"}
-    for rank in (0, 1):
-        eventually(lambda rank=rank: {name: training.noted(name, rank) for name in seen} == seen)
-
-
 def test_detaching_leaves_no_tracer_and_the_job_can_be_attached_again(job, terminal, training, editor):
     for _ in range(2):
         session = attach(editor, training)
@@ -50,7 +34,7 @@ def test_detaching_leaves_no_tracer_and_the_job_can_be_attached_again(job, termi
         assert [session.evaluate("rank", rank) for rank in (0, 1)] == ["0", "1"]
         assert terminal.job(2, "stopped")["debugger"]
         session.request("disconnect")
-        runs_untraced(training)
+        training.runs_untraced()
         assert terminal.job(2)["debugger"] is None
 
 
@@ -62,13 +46,6 @@ def test_ranks_that_were_not_chosen_run_untraced_until_they_are_added(job, train
     session.request("dsdebug/addRanks", ranks="0")
     assert session.locations(2) == {0: "@step", 1: "@step"}
     session.request("disconnect")
-
-
-def test_ranks_resume_when_the_adapter_is_killed(job, training, editor):
-    session = attach(editor, training)
-    session.wait_for_stops(2)
-    session.process.kill()
-    runs_untraced(training)
 
 
 def test_a_second_debugger_is_told_who_holds_the_job_and_can_take_it(job, terminal, training, editor):

@@ -33,6 +33,13 @@ def train(each_step=lambda step: None):
         note("step", step)
         time.sleep(0.02)
 """
+NOTES_TRACER = """
+import threading
+def look(step):
+    tools = hasattr(sys, "monitoring") and any(map(sys.monitoring.get_events, range(6)))
+    note("traced", bool(sys.gettrace() or sys.getprofile() or threading.gettrace() or tools))
+    note("threads", len(threading.enumerate()))
+"""
 # Starts two ranks as the simplest of launchers does.
 TWO_RANKS = f'for r in 0 1; do RANK=$r WORLD_SIZE=2 "{PYTHON}" train.py & done; wait'
 
@@ -58,6 +65,13 @@ class Training:
         for rank in ranks or (0, 1):
             goal = int(self.noted("step", rank)) + steps
             eventually(lambda rank=rank, goal=goal: int(self.noted("step", rank)) >= goal)
+
+    def runs_untraced(self):
+        """For a script that calls `look` of NOTES_TRACER at each step."""
+        self.goes_on()
+        seen = {"traced": "False", "threads": "1"}
+        for rank in (0, 1):
+            eventually(lambda rank=rank: {name: self.noted(name, rank) for name in seen} == seen)
 
     def stop(self):
         (self.folder / "stop").touch()

@@ -16,6 +16,7 @@ from dsdebug.cli.launching import Launch, see_through
 from dsdebug.errors import UserError
 from dsdebug.job.dial import is_own
 from dsdebug.job.front import Front
+from dsdebug.job.output import say
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.launch.flags import parse_with
@@ -45,11 +46,20 @@ async def _launch_for(connection: socket.socket) -> int:
 
 
 def _tie(front: Front, editor: Peer, job: str) -> None:
-    def stop(_: object = None) -> None:
+    def let_go() -> None:
+        editor.closed.remove_done_callback(abandoned)
+
+    def stop() -> None:
+        let_go()
         front.stop()
 
-    editor.closed.add_done_callback(stop)
-    editor.handlers = {"stop": stop, "let_go": lambda: editor.closed.remove_done_callback(stop)}
+    def abandoned(_: object) -> None:
+        if not front.has_finished:
+            front.stop()
+            say("dsdebug: the debug session has gone, so its job is being ended.")
+
+    editor.closed.add_done_callback(abandoned)
+    editor.handlers = {"stop": stop, "let_go": let_go}
     editor.notify("started", job=job)
 
 

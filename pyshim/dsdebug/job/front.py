@@ -16,7 +16,7 @@ from dsdebug.install import supervisor_command
 from dsdebug.job import linux, registry
 from dsdebug.job.children import end_descendants
 from dsdebug.job.ending import remove_shared_memory
-from dsdebug.job.output import write_all
+from dsdebug.job.output import say
 from dsdebug.job.peer import Handlers, Peer
 from dsdebug.job.signals import SignalListener
 from dsdebug.job.spec import JobSpec
@@ -71,6 +71,10 @@ class Front:
             raise UserError(self._refusal or "the supervisor ended before it could start the job.")
         for number in self._early_signals:
             self._on_signal(number, False)
+
+    @property
+    def has_finished(self) -> bool:
+        return self._finished.is_set()
 
     def stop(self) -> None:
         self._supervisor.notify("stop")
@@ -129,16 +133,16 @@ class Front:
             end_strays(self._ticket)
             remove_shared_memory(self._meeting_points)
             registry.remove(self._folder)
-            _say(f"dsdebug: the job's supervisor {what}, so the job has been ended.")
+            say(f"dsdebug: the job's supervisor {what}, so the job has been ended.")
             return 1
         registry.remove_if_abandoned(self._folder)
         if self._command_status is not None:
             return self._command_status
-        _say(f"dsdebug: the job's supervisor {what}. The job goes on, but cannot be debugged.")
+        say(f"dsdebug: the job's supervisor {what}. The job goes on, but cannot be debugged.")
         try:
             _, status = await asyncio.to_thread(os.waitpid, self._pids[0], 0)
         except ChildProcessError:
-            _say("dsdebug: the command had just ended, and its exit status went with the supervisor.")
+            say("dsdebug: the command had just ended, and its exit status went with the supervisor.")
             return 1
         return os.waitstatus_to_exitcode(status)
 
@@ -148,11 +152,6 @@ def fill_closed_streams() -> None:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        write_all(2, f"{text}\n".encode())
 
 
 def leave_as(status: int) -> int:

@@ -152,3 +152,9 @@ def write_all(target: int, data: bytes) -> None:
             unwritten = unwritten[os.write(target, unwritten) :]
         except BlockingIOError:
             select.select([], [target], [])
+
+
+def say(text: str) -> None:
+    """A line on stderr, which may have closed."""
+    with contextlib.suppress(OSError):
+        write_all(2, f"{text}\n".encode(errors="backslashreplace"))

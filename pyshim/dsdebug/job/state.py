@@ -12,7 +12,7 @@ from typing import Literal
 from dsdebug.diagnose.raised import Raised
 from dsdebug.job import linux
 from dsdebug.job.client import Host
-from dsdebug.job.output import write_all
+from dsdebug.job.output import say
 from dsdebug.job.peer import Peer
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.job.ticket import Ticket
@@ -152,7 +152,6 @@ class Job:
     def say(self, text: str) -> None:
         """Shows a message where the user looks: our terminal or, failing that, a rank's stderr."""
         if self.has_terminal:
-            with contextlib.suppress(OSError):
-                write_all(2, f"{text}\n".encode(errors="backslashreplace"))
+            say(text)
         elif agent := next((process.agent for process in self.live if process.agent), None):
             agent.notify("say", text=text)
