@@ -20,13 +20,15 @@ def compare(tmp_path_factory, bash_launches, our_launches):
     files = {
         "data/a.txt": "first line\n  second\n",
         "data/b.txt": "",
+        "data/.c.txt": "",
+        "sub/in/d.txt": "",
         "sub/env.sh": 'FROM=$FROM-$1; HERE=$(basename "$BASH_SOURCE"); return; FROM=late\n'.replace(
             "$FROM", "${FROM:-}"
         ),
         "sub/launch.sh": 'cd "$(dirname "$0")"; deepspeed t.py $1 ${hidden:-no}\n',
     }
     for name, text in files.items():
-        (workspace / name).parent.mkdir(exist_ok=True)
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
         (workspace / name).write_text(text)
 
     def run(text, saved_as=str):

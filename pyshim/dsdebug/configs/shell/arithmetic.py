@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
+from functools import partial
 
 from dsdebug.configs.shell.limits import check_depth
 from dsdebug.configs.shell.state import Context
@@ -11,8 +12,9 @@ from dsdebug.configs.shell.unknowns import is_known
 Number = int | None
 
 _TOKEN = re.compile(
-    r"[A-Za-z_]\w*(?:\[[^\]]*\])?|[0-9][\w#]*|(?:<<|>>|[-+*/%&|^])=(?!=)|\*\*|<<|>>|[<>=!]=|&&|\|\|"
-    r"|(?<=[\w\]])(?:\+\+|--)(?!\s*[\w(])|(?:\+\+|--)(?=\s*[A-Za-z_])|\S"
+    r"[A-Za-z_]\w*(?:\[(?:[^][]|\[[^][]*\])*\])?|[0-9][\w#]*"
+    r"|(?:<<|>>|[-+*/%&|^])=(?!=)|\*\*|<<|>>|[<>=!]=|&&|\|\|"
+    r"|(?<=[\w\]])\s*(?:\+\+|--)(?!\s*[\w(])|(?:\+\+|--)(?=\s*[A-Za-z_])|\S"
 )
 _NAME = re.compile(r"([A-Za-z_]\w*)(?:\[(.*)\])?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"(<<|>>|[-+*/%&|^])?=")
@@ -85,7 +87,7 @@ def calculate(context: Context, expression: str, *, counter: str = "", depth: in
 
 class _Calculator:
     def __init__(self, context: Context, expression: str, counter: str, depth: int) -> None:
-        self.tokens: list[str] = _TOKEN.findall(expression)[::-1]
+        self.tokens: list[str] = [token.strip() for token in reversed(_TOKEN.findall(expression))]
         self._context = context
         self._counter = counter
         self._depth = depth
@@ -131,7 +133,7 @@ class _Calculator:
             symbol = self.tokens.pop()
             following = _BINARY[symbol][0] + (symbol != "**")
             settled = left is not None and symbol == ("||" if left else "&&")
-            right = self._unless(settled, lambda level=following: self._binary(level))  # type: ignore[misc]
+            right = self._unless(settled, partial(self._binary, following))
             left = int(bool(left)) if settled else self._apply(symbol, left, right)
         return left
 

@@ -1,5 +1,6 @@
 """Turns words into arguments in bash's order: braces, tildes, expansions, splitting, file names."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -10,10 +11,11 @@ from dsdebug.configs.shell.braces import expand_braces
 from dsdebug.configs.shell.limits import CHARACTERS_PER_STEP, check_text, check_words
 from dsdebug.configs.shell.parameters import expand_parameter, is_joined
 from dsdebug.configs.shell.state import Context
-from dsdebug.configs.shell.syntax import Arithmetic, Parameter, Parts, Substitution, Text, Word
+from dsdebug.configs.shell.syntax import Arithmetic, Parameter, Part, Parts, Substitution, Text, Word
 from dsdebug.configs.shell.unknowns import OPAQUE, is_known
 
 _LOOKS_ASSIGNED = re.compile(r"[A-Za-z_]\w*\+?=")
+_USER = r"[a-z_][a-z0-9_.-]*"
 
 
 class Piece(NamedTuple):
@@ -60,16 +62,20 @@ class Expander:
         return value if isinstance(value, str) else " \t\n"
 
     def _tildes(self, parts: Parts, is_assignment: bool) -> Parts:
-        first = parts[0] if parts else None
-        if not isinstance(first, Text) or first.quoted or "~" not in first.text:
-            return parts
-        end = "(?=[/:])" if len(parts) > 1 else "(?=[/:]|$)"
-        tilde = re.compile(rf"(^(?:\w+\+?=)?|:)~{end}" if is_assignment else rf"(^)~{end}")
-        head, *rest = tilde.split(first.text)
-        expanded = [Text(head, False)]
-        for before, after in zip(rest[::2], rest[1::2], strict=True):
-            expanded += [Text(before, False), Text(self.context.text("HOME"), True), Text(after, False)]
-        return (*expanded, *parts[1:])
+        """A tilde counts at the start of a word, and in an assignment after any `:` too."""
+        expanded: list[Part] = []
+        for position, part in enumerate(parts):
+            if not isinstance(part, Text) or part.quoted or "~" not in part.text:
+                expanded.append(part)
+                continue
+            start = "(?!)" if position else r"^(?:\w+\+?=)?" if is_assignment else "^"
+            end = "[/:]|$" if position == len(parts) - 1 else "[/:]"
+            head, *rest = re.split(rf"({start}{'|:' * is_assignment})~({_USER}|)(?={end})", part.text)
+            expanded.append(Text(head, False))
+            for before, user, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+                home = os.path.expanduser(f"~{user}") if user else self.context.text("HOME")
+                expanded += [Text(before, False), Text(home, True), Text(after, False)]
+        return tuple(expanded)
 
     def _pieces(self, parts: Parts, hint: str = "") -> list[Piece]:
         pieces: list[Piece] = []
@@ -109,7 +115,7 @@ class Expander:
         else:
             for position, item in enumerate(value):
                 if position:
-                    yield Piece(" ", "gap")
+                    yield Piece(self.separators()[:1] if is_joined(part) else " ", "gap")
                 yield Piece(item, kind)
 
     def _arithmetic(self, part: Arithmetic, hint: str) -> str:
@@ -164,5 +170,5 @@ class Expander:
             return [text]
         if pattern.startswith(home := self.context.text("HOME")):
             pattern = patterns.escape(self.context.as_tested(home)) + pattern[len(home) :]
-        found = patterns.file_names(pattern, state.cwd, self.context.budget)
+        found = patterns.file_names(pattern, state.cwd, state.options, self.context.budget)
         return found or ([] if "nullglob" in state.options and is_known(text) else [text])

@@ -23,7 +23,7 @@ from dsdebug.configs.shell.words import WORD_ENDS, WordReader
 
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _BLANK_LINES = re.compile(r"(?:[ \t\n]|\\\n|#[^\n]*)*")
-_REDIRECT = re.compile(r"([0-9]*)(<<<|<<-?|&>>?|>>|[<>]&|>\||<>|[<>](?!\())")
+_REDIRECT = re.compile(r"(\{\w+\}|[0-9]*)(<<<|<<-?|&>>?|>>|[<>]&|>\||<>|[<>](?!\())")
 _OPERATOR = re.compile(r";;&|;;|;&|&&|\|\||\|&|[;&|()\n]")
 _TEST_OPERATOR = re.compile(r"&&|\|\||[()<>]")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?:\[(.*?)\])?(\+?)=", re.DOTALL)
@@ -54,6 +54,8 @@ class Lexer(WordReader):
         self._starts_command = True
         self._in_pattern = False
         self._after_compound = False
+        self._awaits_do = False
+        self._brace_closers: list[str] = []
         self._ends: dict[int, int] = {}
 
     def scan(self, *, nested: bool = False) -> None:
@@ -142,7 +144,8 @@ class Lexer(WordReader):
             source = redirect.target.source
             delimiter = re.sub(r"""['"\\]""", "", source)
             tabs = "\t*" if redirect.operator == "<<-" else ""
-            ending = re.compile(rf"^{tabs}{re.escape(delimiter)}(?:\n|\Z)|\Z", re.MULTILINE)
+            closer = r"|(?=\))" if self.depth else ""  # of the substitution that it stands in
+            ending = re.compile(rf"^{tabs}{re.escape(delimiter)}(?:\n|\Z{closer})|\Z", re.MULTILINE)
             match = ending.search(self.text, self.position)
             assert match
             if not match[0] and re.search(
@@ -186,15 +189,26 @@ class Lexer(WordReader):
             if name != "esac":
                 return False
             self._in_pattern = False
+            self._emit(name)
         elif name == "time" and self._starts_command:
             self._take(re.compile(r"(?:[ \t]+-p\b)?"))
-            return True
-        elif name not in _RESERVED or not (self._starts_command or (name == "do" and head == "for")):
+        elif name in _RESERVED and (self._starts_command or (name == "do" and head == "for")):
+            self._reserved_word(name)
+        else:
             return False
-        elif name in ("then", "do", "elif", "else", *_CLOSERS) and self._behind(1) != "\n":
+        return True
+
+    def _reserved_word(self, name: str) -> None:
+        # A loop's body may stand in braces, but the grammar wants `do` and `done`.
+        if name == "{":
+            self._brace_closers.append("done" if self._awaits_do else "}")
+            name = "do" if self._awaits_do else name
+        elif name == "}" and self._brace_closers:
+            name = self._brace_closers.pop()
+        self._awaits_do = name in ("for", "select")
+        if name in ("then", "do", "elif", "else", *_CLOSERS) and self._behind(1) != "\n":
             self._emit("\n")
         self._emit(name)
-        return True
 
     def _words_until(self, closer: str) -> tuple[Word, ...]:
         words: list[Word] = []

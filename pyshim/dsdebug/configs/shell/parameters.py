@@ -132,7 +132,7 @@ def _defaulted(expander: "Expander", part: Parameter, value: Value | None) -> Va
         return context.missing(part.name)
     is_absent = text is None or value == [] or (part.operator[0] == ":" and context.is_empty(text) is True)
     if action == "+":
-        return "" if is_absent else operand
+        return operand if not is_absent else [] if value == [] else ""
     if value is not None and not is_absent:
         context.seen_marks += [text] if text and not is_known(text) else []
         return value

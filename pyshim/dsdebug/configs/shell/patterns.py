@@ -3,14 +3,16 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache
 
 from dsdebug.configs.shell.limits import MAX_PATTERN_TEXT, MAX_WAYS, Budget, LimitError, check_words
 
 _CLASSES = {
-    "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "blank": r" \t", "digit": "0-9", "lower": "a-z",
-    "punct": r"!-/:-@\[-`{-~", "space": r"\s", "upper": "A-Z", "xdigit": "0-9a-fA-F",
+    "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "ascii": r"\x00-\x7f", "blank": r" \t",
+    "cntrl": r"\x00-\x1f\x7f", "digit": "0-9", "graph": r"!-~\xa1-\uffff", "lower": "a-z",
+    "print": r" -~\xa0-\uffff", "punct": r"!-/:-@\[-`{-~", "space": r"\s", "upper": "A-Z",
+    "word": r"\w", "xdigit": "0-9a-fA-F",
 }  # fmt: skip
 _PIECE = re.compile(
     r"\\.|[?*+@!]\((?:[^()\\]|\\.)*\)|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\]){0,200}\]|.",
@@ -129,25 +131,44 @@ def substitute(operator: str, pattern: str, replacement: list[str], text: str, b
     return "".join(pieces) + text[copied:]
 
 
-def file_names(pattern: str, cwd: str, budget: Budget) -> list[str]:
-    """The paths that match, as bash would write them."""
+def file_names(pattern: str, cwd: str, options: Container[str], budget: Budget) -> list[str]:
+    """The paths that match, as bash would write them with these options of `shopt`."""
+    components = pattern.split("/")
     paths = [""]
-    for position, component in enumerate(pattern.split("/")):
-        folders = [path + "/" * (position > 0) for path in paths]
-        if not is_pattern(component):
-            paths = [folder + unescape(component) for folder in folders]
-            continue
-        paths = []
+    for position, component in enumerate(components):
+        ending = "/" * (position < len(components) - 1)
+        folders, paths = paths, []
         for folder in folders:
+            if not is_pattern(component):
+                paths.append(folder + unescape(component) + ending)
+                continue
             budget.spend()
-            paths += [folder + name for name in _listing(os.path.join(cwd, folder), component)]
+            place, with_hidden = os.path.join(cwd, folder), component[0] == "." or "dotglob" in options
+            if component == "**" and "globstar" in options:
+                names = _tree(place, with_hidden, budget, with_files=not ending)
+                paths += [folder, *(folder + name + ending for name in names)]
+            else:
+                names = _listing(place, with_hidden)
+                paths += [folder + name + ending for name in names if matches(component, name)]
             check_words(len(paths))
-    return sorted(path for path in paths if os.path.lexists(os.path.join(cwd, path)))
+    return sorted(path for path in paths if path and os.path.lexists(os.path.join(cwd, path)))
 
 
-def _listing(folder: str, pattern: str) -> list[str]:
+def _tree(top: str, with_hidden: bool, budget: Budget, *, with_files: bool) -> list[str]:
+    found, pending = [], [""]
+    while pending:
+        folder = pending.pop()
+        for name in _listing(os.path.join(top, folder), with_hidden):
+            budget.spend()
+            path = os.path.join(top, folder, name)
+            is_folder = os.path.isdir(path) and not os.path.islink(path)
+            pending += [folder + name + "/"] * is_folder
+            found += [folder + name] * (is_folder or with_files)
+    return found
+
+
+def _listing(folder: str, with_hidden: bool) -> list[str]:
     try:
-        names = os.listdir(folder)
+        return [name for name in os.listdir(folder) if with_hidden or name[0] != "."]
     except (OSError, ValueError):
         return []
-    return [name for name in names if (name[0] != "." or pattern[0] == ".") and matches(pattern, name)]

@@ -15,9 +15,9 @@ def echo(arguments: Sequence[str]) -> str:
     while arguments and re.fullmatch("-[neE]+", arguments[0]):
         flags, arguments = flags + arguments[0], arguments[1:]
     text = " ".join(arguments)
-    return (unescape(text, echo=True) if flags.rfind("e") > flags.rfind("E") else text) + "\n" * (
-        "n" not in flags
-    )
+    if flags.rfind("e") > flags.rfind("E"):
+        text = unescape(text, echo=True)
+    return text if "n" in flags else text + "\n"
 
 
 def printf(arguments: Sequence[str]) -> str:

@@ -21,7 +21,7 @@ WORD_ENDS = " \t\n;&|()<>"
 _PLAIN = re.compile(r"""[^\s;&|()<>'"\\$`{}\[\]/:]+|[ ]+|.""", re.DOTALL)
 _PLAIN_WORD = re.compile(r"[\w./:=,\[\]-]+(?=[ \t\n;]|\Z)")  # most words, read in one step
 _SIMPLE_PARAMETER = re.compile(r"\$([A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-])")
-_PARAMETER_HEAD = re.compile(r"\$\{([#!](?=[\w@*]))?([A-Za-z_][A-Za-z0-9_]*|[0-9]{1,4}|[@*#?$!-])?")
+_PARAMETER_HEAD = re.compile(r"\$\{([#!](?=[\w@*])|!(?=#))?([A-Za-z_][A-Za-z0-9_]*|[0-9]{1,4}|[@*#?$!-])?")
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|")
 _SINGLE_QUOTED = re.compile(r"'([^']*)'")
 _C_QUOTED = re.compile(r"\$'((?:[^'\\]|\\.)*)'", re.DOTALL)
@@ -191,7 +191,8 @@ class WordReader(ABC):
         # Inside double quotes, a default is quoted text but a pattern is still a pattern.
         is_default = operator.endswith(("-", "=", "+", "?"))
         separator = operator[:1] if operator.startswith("/") or operator == ":" else ""
-        operands = [self._until(separator + "}", quoted=quoted and is_default)]
+        slash = self._next(quoted=False) if operator == "//" and self.at("/") else []  # as in ${X////_}
+        operands = [(*slash, *self._until(separator + "}", quoted=quoted and is_default))]
         if not self.at("}"):
             self.position += 1
             operands.append(self._until("}", quoted=False))
