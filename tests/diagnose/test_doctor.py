@@ -176,14 +176,13 @@ def test_cgroup_v2_gives_the_tightest_limit_above_a_process(tmp_path, root):
         "7/cgroup": "0::/pod/job\n",
         "self/mountinfo": f"30 23 0:26 {root} {tmp_path}/cg rw shared:4 - cgroup2 cgroup2 rw\n",
         f"{pod}/memory.max": "1000\n",
-        f"{pod}/memory.current": "900\n",
         f"{pod}/job/memory.max": "max\n",
         f"{pod}/job/memory.events": "low 0\noom 3\noom_kill 2\noom_group_kill 0\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory_cgroup(7, tmp_path).read() == MemoryUse(limit=1000, usage=900, peak=None, oom_kills=2)
+    assert memory_cgroup(7, tmp_path).read() == MemoryUse(limit=1000, oom_kills=2)
     assert memory_cgroup(8, tmp_path) is None
 
 

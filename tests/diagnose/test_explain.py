@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsdebug.diagnose.classify import exception_finding, exit_finding, is_follow_on
+from dsdebug.diagnose.classify import diagnose_exception, diagnose_exit, is_follow_on, last_words_diagnosis
 from dsdebug.diagnose.doctor import CHECKS
 from dsdebug.diagnose.failures import FAILURES
 from dsdebug.diagnose.findings import findings_text
@@ -452,23 +452,24 @@ def test_any_jumble_of_lines_gives_printable_known_findings(lines):
 def test_a_live_ranks_evidence_is_classified_without_a_log():
     frames = (Frame("train.py", 3, "main"), Frame(f"{SITE}/torch/a.py", 9, "load"))
     built = Raised("RuntimeError", "Error building extension 'cpu_adam'", frames)
-    finding = exception_finding(built, [2], output="FAILED: a.o\n/usr/bin/ld: cannot find -lcurand")
+    finding = diagnose_exception(built, "FAILED: a.o\n/usr/bin/ld: cannot find -lcurand").finding([2])
     assert finding.ranks == (2,)
     assert finding.summary == "cpu_adam could not be compiled: the linker cannot find a CUDA library."
     assert is_follow_on(Raised(*PEER.split(": ", 1)))
     assert not is_follow_on(built)
     assert (
-        exit_finding(-11, [1], frames).summary
+        diagnose_exit(-11, frames).finding([1]).summary
         == "rank 1 crashed in native code (SIGSEGV) at train.py:3 in main."
     )
     assert (
-        exit_finding(2, output="a: error: unrecognized arguments: --local_rank=0").id == "local-rank-argument"
+        last_words_diagnosis(2, "a: error: unrecognized arguments: --local_rank=0").row.id
+        == "local-rank-argument"
     )
 
 
 def test_deepspeeds_routine_warnings_are_not_taken_for_a_builds_error():
     output = " [WARNING]  async_io requires the dev libaio .so object\na.cpp:1:1: error: oops"
-    finding = exception_finding(Raised("RuntimeError", "Error building extension 'cpu_adam'"), output=output)
+    finding = diagnose_exception(Raised("RuntimeError", "Error building extension 'cpu_adam'"), output)
     assert finding.evidence[-1] == "The first error: a.cpp:1:1: error: oops"
 
 

@@ -176,3 +176,8 @@ def test_a_stack_is_cut_short_but_keeps_its_innermost_frame(files):
     lines = stack_lines(frames)
     assert lines[-1] == str(frames[-1])
     assert len(lines) <= 24
+
+
+def test_a_status_that_a_rank_chose_is_not_shown_as_a_signal():
+    ranks = [Rank(0, ended=True, status=137), Rank(1, ended=True, status=-9)]
+    assert [group.state for group in merge_stacks(ranks)] == ["exited with status 137", "ended by signal 9"]

@@ -62,10 +62,11 @@ def test_gpu_advice_offers_only_settings_that_fit():
 
 def test_host_advice_counts_offload_and_loading():
     state = ModelState(7e9, "bf16", 3, "cpu", "cpu", world_size=8)
-    finding = with_host_numbers(Finding("host-oom", "error", ""), state, host_bytes=64e9, gpu_bytes=24e9)
+    finding = with_host_numbers(Finding("host-oom", "error", ""), state, host_bytes=64e9)
     assert "126 GB of RAM" in finding.evidence[0]
     assert "224 GB" in finding.evidence[1]
-    assert finding.advice[0] == "ZeRO stage 3: model state takes 14 GB per GPU."
+    assert finding.advice[1] == "ZeRO stage 3: model state takes 14 GB per GPU."
+    assert not any("to cpu" in line for line in finding.advice)
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

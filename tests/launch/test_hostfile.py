@@ -33,7 +33,7 @@ def test_a_hostfile_reads_the_same_however_it_was_saved(tmp_path, content):
         (b"a slots=1\na slots=1\n", "line 2: a is listed twice"),
         (b"-v slots=1\n", "'-v' is not a host name"),
         (b"a slots=5000\n", "past the limit of 1024"),
-        ("a slots=1\n".encode("utf-16"), "Save it as UTF-8"),
+        ("a slots=1\n".encode("utf-16"), "line 1: .* is not a hostfile entry"),
         pytest.param(b"#" * 4_000_001, "past the limit of 4,000,000", id="huge"),
     ],
 )

@@ -109,12 +109,6 @@ def diagnose_exception(raised: Raised, output: str = "") -> Diagnosis:
     )
 
 
-def exception_finding(raised: Raised, ranks: Iterable[int] = (), output: str = "") -> Finding:
-    """For the ranks that raised it. They are not blamed for an error that only shows them waiting."""
-    diagnosis = diagnose_exception(raised, output)
-    return diagnosis.finding(() if diagnosis.row.reported_by_victim else ranks)
-
-
 def signal_of(status: int) -> int | None:
     """Python reports signal 9 as -9, a shell as 137, and a launcher that exits with -9 as 247."""
     number = -status if status < 0 else status - 128 if status < 192 else 256 - status
@@ -143,12 +137,3 @@ def last_words_diagnosis(status: int, output: str) -> Diagnosis | None:
         return None
     before_dump = output.rpartition("Fatal Python error: ")[0] or output
     return known_diagnosis("\n".join(before_dump.splitlines()[-10:]), output=output)
-
-
-def exit_finding(
-    status: int, ranks: Iterable[int] = (), frames: Sequence[Frame] = (), output: str = ""
-) -> Finding:
-    """A SIGKILL is `killed` here: only a caller with the kernel's proof may call it `host-oom`."""
-    if diagnosis := last_words_diagnosis(status, output):
-        return diagnosis.finding(() if diagnosis.row.reported_by_victim else ranks)
-    return diagnose_exit(status, frames).finding(ranks)

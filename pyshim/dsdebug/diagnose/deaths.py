@@ -84,10 +84,9 @@ def _diagnose(rank: Rank) -> Diagnosis:
 
 
 def _diagnose_silence(rank: Rank, status: int) -> Diagnosis:
-    number = signal_of(status) if status < 0 else None
     if status > 0:  # Its own status, with no shell between to turn a signal into one.
         diagnosis = Diagnosis(FAILURES["exit-status"], (("how", f"exited with status {status}"),))
-    elif number == signal.SIGKILL:
+    elif status == -signal.SIGKILL:
         seen = [f"It was last seen{location(rank.stack)}."] if rank.stack else []
         diagnosis = replace(diagnose_exit(status), evidence=tuple(seen))
     else:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dsdebug.diagnose import build_errors
+from dsdebug.diagnose import build_errors, fault_dump
 from dsdebug.diagnose.classify import known_diagnosis, signal_of
 from dsdebug.diagnose.failures import FAILURES
 from dsdebug.diagnose.findings import Finding, Severity, redacted
+from dsdebug.diagnose.locks import lock_finding
 from dsdebug.diagnose.particulars import gibibytes
 from dsdebug.diagnose.raised import quote
 from dsdebug.diagnose.secrets import redact_argv
@@ -54,9 +55,7 @@ def _command(process: Facts) -> str:
 
 
 def _stack(output: str) -> list[str]:
-    """faulthandler lists the main thread last, and its innermost frame first."""
-    frames = re.findall(r'File "(.+)", line (\d+) in (\S+)', output.rpartition("most recent call first")[2])
-    shown = [f"  {file}:{line} in {function}" for file, line, function in frames if "importlib" not in file]
+    shown = [f"  {frame}" for frame in fault_dump.main_stack(output)[::-1] if "importlib" not in frame.file]
     return ["It was here, innermost first:", *shown[:_SHOWN_FRAMES]] if shown else []
 
 
@@ -145,19 +144,6 @@ def _cuda(torch: Facts) -> Iterator[Finding]:
         yield _cannot_build(
             build_errors.CUDA_MISMATCH, f"nvcc is {nvcc}, and torch is built for CUDA {cuda}."
         )
-
-
-def lock_finding(path: str, op: str, builders: Iterable[int], is_foreign: bool = False) -> Finding:
-    """`op-building` or `stale-build-lock`, for a lock that probe.build_locks has inspected."""
-    if pids := ", ".join(map(str, builders)):
-        return FAILURES["op-building"].finding(evidence=[f"{path} is in use by pid {pids}."], op=op)
-    evidence = [f"No process on this host holds {path} or compiles beside it."]
-    finding = FAILURES["stale-build-lock"].finding(evidence=evidence, op=op, lock=shlex.quote(path))
-    if is_foreign:
-        summary = f"another user holds the build lock of {op}, and their build may or may not be alive."
-        advice = ("ask its owner, or build in a folder of your own: set TORCH_EXTENSIONS_DIR.",)
-        return Finding(finding.id, "warning", summary, (), (path,), advice)
-    return finding
 
 
 def _host(host: Facts) -> Iterator[Finding]:

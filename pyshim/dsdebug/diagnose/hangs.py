@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from dsdebug.diagnose.doctor import lock_finding
 from dsdebug.diagnose.failures import FAILURES
 from dsdebug.diagnose.findings import Finding, redacted
 from dsdebug.diagnose.live import Build, Rank, Survey, Wait, duration, numbers
+from dsdebug.diagnose.locks import lock_finding
 from dsdebug.diagnose.raised import location, user_frame
 from dsdebug.diagnose.stack_groups import merge_stacks, state_of
 from dsdebug.rankset import name_ranks
@@ -80,7 +80,7 @@ def _grouped(ranks: Iterable[Rank], key: Callable[[Rank], Hashable]) -> list[lis
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def minority(groups: Sequence[Sequence[Rank]]) -> list[int]:
+def _minority(groups: Sequence[Sequence[Rank]]) -> list[int]:
     """Of groups in order of size, all but the largest; nobody on a tie."""
     if len(groups) < 2 or len(groups[0]) == len(groups[1]):
         return []
@@ -113,7 +113,7 @@ def _standstill(ranks: list[Rank], survey: Survey) -> Finding | None:
     turns = {_call_of(rank)[:2] for rank in waiting}
     if late or len(turns) < len(by_call):
         # Ranks that were not heard may outnumber those that were.
-        blamed = minority(by_call) if len(waiting) + len(unseen) < 2 * len(by_call[0]) or not unseen else []
+        blamed = _minority(by_call) if len(waiting) + len(unseen) < 2 * len(by_call[0]) or not unseen else []
         return _mismatch(blamed, evidence)
     name = waiters[0][1].name
     if unseen:
@@ -123,7 +123,7 @@ def _standstill(ranks: list[Rank], survey: Survey) -> Finding | None:
         return replace(finding, summary=summary, advice=advice)
     by_line = _grouped(waiting, lambda rank: user_frame(rank.stack))
     if len(by_call) == 1 and len(by_line) > 1 and waiters[0][1].op not in _ASYMMETRIC:
-        return _mismatch(minority(by_line), evidence)
+        return _mismatch(_minority(by_line), evidence)
     return FAILURES["collective-stuck"].finding((), evidence, collective=name)
 
 

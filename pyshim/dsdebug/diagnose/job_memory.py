@@ -5,13 +5,9 @@ from dataclasses import replace
 from dsdebug.diagnose.findings import Finding
 from dsdebug.diagnose.live import HostSnapshot, Rank, Survey
 from dsdebug.diagnose.memory import state_from_config, with_gpu_numbers, with_host_numbers
-from dsdebug.diagnose.particulars import gpu_capacity
+from dsdebug.diagnose.particulars import gibibytes, gpu_capacity
 
 _SHOWN_RANKS = 16
-
-
-def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def with_memory(finding: Finding, first: Rank, survey: Survey) -> Finding:
@@ -48,8 +44,8 @@ def _held(host: HostSnapshot) -> list[str]:
     if not measured:
         return []
     whose = "the cgroup's {} limit" if host.limit_is_cgroup else "the host's {}"
-    limit = f" of {whose.format(size(host.memory_limit))}" if host.memory_limit else ""
-    shares = ", ".join(f"rank {rank} {size(memory)}" for memory, rank in measured[:_SHOWN_RANKS])
+    limit = f" of {whose.format(gibibytes(host.memory_limit))}" if host.memory_limit else ""
+    shares = ", ".join(f"rank {rank} {gibibytes(memory)}" for memory, rank in measured[:_SHOWN_RANKS])
     more = f", and {len(measured) - _SHOWN_RANKS} smaller" if len(measured) > _SHOWN_RANKS else ""
-    total = size(sum(memory for memory, _ in measured))
+    total = gibibytes(sum(memory for memory, _ in measured))
     return [f"When last measured, the ranks held {total}{limit}: {shares}{more}."]

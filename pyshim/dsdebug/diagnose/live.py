@@ -1,7 +1,7 @@
 """What a supervisor saw of its host's ranks at one moment. Times are ages, so hosts need no common clock."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from dsdebug.diagnose.raised import Frame, Raised
 
@@ -84,7 +84,7 @@ class Survey:
     """All hosts of a job together."""
 
     hosts: tuple[HostSnapshot, ...]
-    problems: tuple[str, ...] = field(default=())  # Why some could not be heard.
+    problems: tuple[str, ...] = ()  # Why some could not be heard.
 
     @property
     def ranks(self) -> list[Rank]:

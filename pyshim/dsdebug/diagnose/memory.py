@@ -156,19 +156,16 @@ def with_gpu_numbers(
     return _with_options(finding, evidence, [other for other in fitting if other.gpu_bytes < state.gpu_bytes])
 
 
-def with_host_numbers(
-    finding: Finding, state: ModelState, host_bytes: float | None, gpu_bytes: float | None = None
-) -> Finding:
+def with_host_numbers(finding: Finding, state: ModelState, host_bytes: float | None) -> Finding:
     """Adds to a `host-oom` finding what loading and offload take, and the smaller settings that fit."""
     evidence = [
         f"The {describe_state(state)}.",
         f"Loading the whole model in fp32 on every rank takes {gigabytes(state.loading_bytes)} per host.",
         ACTIVATIONS_NOTE,
     ]
-    smaller = [o for o in settings_that_fit(state, gpu_bytes, host_bytes) if o.host_bytes < state.host_bytes]
+    smaller = [o for o in settings_that_fit(state, None, host_bytes) if o.host_bytes < state.host_bytes]
     # With the GPU's size unknown, the settings that ask least of it are the likeliest to work.
-    smaller = smaller if gpu_bytes else sorted(smaller, key=lambda other: other.gpu_bytes)
-    return _with_options(finding, evidence, smaller)
+    return _with_options(finding, evidence, sorted(smaller, key=lambda other: other.gpu_bytes))
 
 
 def _block(config: Mapping[str, object], *keys: str) -> Mapping[str, object]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from dsdebug.diagnose.classify import signal_of
 from dsdebug.diagnose.live import Rank, Stack, numbers
 from dsdebug.diagnose.raised import Frame, quote, user_frame
 from dsdebug.rankset import name_ranks
@@ -29,8 +28,7 @@ def state_of(rank: Rank) -> str:
     if rank.ended:
         if rank.status is None:
             return "ended"
-        number = signal_of(rank.status)
-        return f"ended by signal {number}" if number else f"exited with status {rank.status}"
+        return f"ended by signal {-rank.status}" if rank.status < 0 else f"exited with status {rank.status}"
     if rank.is_suspended:
         return "stopped by a signal"
     if rank.is_leaving:

@@ -1,8 +1,9 @@
 """The flags of the `deepspeed` command, from release 0.12.6 on, read into a LaunchRequest."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import islice
 from typing import Any, NoReturn
 
 from dsdebug.errors import UserError
@@ -105,7 +106,7 @@ def parse_with(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse
     script = next(words, None)
     while script is not None and script.startswith("-") and script not in ("-", "--"):
         name, full_word, wants_value = _read_option(script, actions)
-        value = _next_as_list(words) if wants_value else []
+        value = list(islice(words, 1)) if wants_value else []
         spelled_out += [full_word, *value]
         if name in _STOCK_NAMES:
             as_typed += [script, *value]
@@ -179,11 +180,6 @@ def _unknown_flag(typed: str, actions: dict[str, argparse.Action]) -> UserError:
     close = get_close_matches(typed[:100], actions, n=1, cutoff=0.75)
     advice = f"Did you mean {close[0]}?" if close else "The script's own arguments go after the script."
     return UserError(f"{typed} is not a flag of the launcher. {advice}")
-
-
-def _next_as_list(words: Iterator[str]) -> list[str]:
-    word = next(words, None)
-    return [] if word is None else [word]
 
 
 def refuse(message: str) -> NoReturn:

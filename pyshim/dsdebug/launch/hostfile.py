@@ -36,8 +36,6 @@ def hostfile_text(path: str) -> str:
 
 
 def parse_hostfile(text: str, path: str = "hostfile") -> dict[str, int]:
-    if "\0" in text:
-        raise UserError(f"the hostfile {path} is not UTF-8 text. Save it as UTF-8.")
     slots: dict[str, int] = {}
     for number, raw_line in enumerate(text.removeprefix("\ufeff").split("\n"), start=1):
         line = raw_line.strip()

@@ -20,8 +20,6 @@ from dsdebug.launch.resources import select_resources
 from dsdebug.launch.rules import check_local_request, check_request, idle_flag_notes
 from dsdebug.launch.target import check_interpreter, check_target
 
-__all__ = ["Handoff", "LaunchPlan", "RankCommand", "plan_launch"]
-
 
 @dataclass(frozen=True)
 class LaunchPlan:

@@ -1,8 +1,10 @@
 """Choosing the port where ranks meet."""
 
 import socket
+from contextlib import suppress
 
 DEFAULT_MASTER_PORT = 29500
+_TRIES = 20
 
 
 def claim_port(preferred: int) -> tuple[int, socket.socket]:
@@ -13,15 +15,9 @@ def claim_port(preferred: int) -> tuple[int, socket.socket]:
     file, and only other dsdebug launchers look at it.
     """
     claim = socket.socket(socket.AF_UNIX)
-    try:
-        return _claim(preferred, claim), claim
-    except OSError:
-        pass
-    for _ in range(20):
-        try:
-            return _claim(0, claim), claim
-        except OSError:
-            continue
+    for port in (preferred, *[0] * _TRIES):
+        with suppress(OSError):
+            return _claim(port, claim), claim
     return preferred, claim  # the ranks will report what is wrong with the network
 
 

@@ -6,19 +6,14 @@ from pathlib import Path, PurePosixPath
 
 # v1 has no word for "no limit", and gives a number near 2**63.
 _UNLIMITED = 2**60
-_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.max_usage_in_bytes", "memory.oom_control"),
-    2: ("memory.max", "memory.current", "memory.peak", "memory.events"),
-}
+_FILES = {1: ("memory.limit_in_bytes", "memory.oom_control"), 2: ("memory.max", "memory.events")}
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Sizes are in bytes. None means no limit, or that this kernel does not say."""
+    """The limit is in bytes. None means no limit, or that this kernel does not say."""
 
     limit: int | None
-    usage: int | None
-    peak: int | None
     oom_kills: int | None
 
 
@@ -39,15 +34,14 @@ class MemoryCgroup:
     mount: Path
 
     def read(self) -> MemoryUse:
-        """The tightest limit on the way up, with the use at that level. Compare `oom_kills` over time."""
-        limit_file, usage_file, peak_file, events_file = _FILES[self.version]
+        """The tightest limit on the way up. Compare `oom_kills` over time."""
+        limit_file, events_file = _FILES[self.version]
         levels = [level for level in (self.folder, *self.folder.parents) if level.is_relative_to(self.mount)]
-        limits = [(_number(level / limit_file), level) for level in levels]
-        real = [(limit, level) for limit, level in limits if limit is not None and limit < _UNLIMITED]
-        limit, level = min(real, key=lambda pair: pair[0]) if real else (None, self.folder)
+        limits = (_number(level / limit_file) for level in levels)
+        tightest = min((limit for limit in limits if limit is not None and limit < _UNLIMITED), default=None)
         counts = (_number(each / events_file, r"^oom_kill (\d+)") for each in levels)
         kills = next((count for count in counts if count is not None), None)
-        return MemoryUse(limit, _number(level / usage_file), _number(level / peak_file), kills)
+        return MemoryUse(tightest, kills)
 
 
 def memory_cgroup(pid: int | str = "self", proc: Path = Path("/proc")) -> MemoryCgroup | None:

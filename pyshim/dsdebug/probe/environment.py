@@ -70,7 +70,7 @@ def _output(command: "list[str]", source: str = "") -> "dict[str, object] | None
         )
     except OSError:
         return None
-    return {"command": command[0], "ok": done.returncode == 0, "text": done.stdout.strip()}
+    return {"ok": done.returncode == 0, "text": done.stdout.strip()}
 
 
 def tools() -> "dict[str, object]":

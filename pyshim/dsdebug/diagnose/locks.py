@@ -1,0 +1,20 @@
+"""The finding on an op's build lock, for `doctor` and for a live job."""
+
+import shlex
+from collections.abc import Iterable
+
+from dsdebug.diagnose.failures import FAILURES
+from dsdebug.diagnose.findings import Finding
+
+
+def lock_finding(path: str, op: str, builders: Iterable[int], is_foreign: bool = False) -> Finding:
+    """`op-building` or `stale-build-lock`, for a lock that probe.build_locks has inspected."""
+    if pids := ", ".join(map(str, builders)):
+        return FAILURES["op-building"].finding(evidence=[f"{path} is in use by pid {pids}."], op=op)
+    evidence = [f"No process on this host holds {path} or compiles beside it."]
+    finding = FAILURES["stale-build-lock"].finding(evidence=evidence, op=op, lock=shlex.quote(path))
+    if is_foreign:
+        summary = f"another user holds the build lock of {op}, and their build may or may not be alive."
+        advice = ("ask its owner, or build in a folder of your own: set TORCH_EXTENSIONS_DIR.",)
+        return Finding(finding.id, "warning", summary, (), (path,), advice)
+    return finding
