@@ -20,6 +20,8 @@ CASES = [
     ({"max_grad_norm": 1}, "config-unknown-key warning", '"max_grad_norm"', {"gradient_clipping": 1}),
     ({"enabled": True}, "config-unknown-key warning", '"enabled"', {}),
     ({"seed": 7}, "config-unknown-key warning", '"seed"', {}),
+    ({"bf16.enabled": True}, "config-unknown-key warning", '"bf16.enabled"', {"bf16": {"enabled": True}}),
+    (zero(sub_group_size="Auto"), "config-invalid error", '"Auto"', zero(sub_group_size="auto")),
     ({"flavour": 1}, "config-unknown-key warning", '"flavour"', {}),
     (zero(overlap_com=True), "config-invalid error", '"overlap_com"', zero(overlap_comm=True)),
     (
@@ -189,6 +191,9 @@ def test_a_missing_batch_size_is_a_warning_since_programs_often_add_it():
         (" 4,", " ${STEPS},", "config-template error", "${STEPS}"),
         (" 4,", " $(( TOTAL / 2 )),", "config-template error", "$(("),
         ('"stage": 3', '"stage": ZERO_STAGE', "config-template error", "ZERO_STAGE"),
+        ("  ", "\xa0\xa0", "config-syntax error", "\xa0"),
+        ('"stage"', '\u200b"stage"', "config-not-json warning", "\u200b"),
+        (": 3,", ":\u30003,", "config-not-json warning", "\u3000"),
         ("true", "True", "config-syntax error", "True"),
     ],
 )
@@ -198,6 +203,11 @@ def test_text_that_is_not_plain_json(old, new, kind, marked):
     assert (f"{remark.id} {remark.severity}", text[remark.start : remark.end]) == (kind, marked)
     if remark.fixes:
         assert json.loads(after_first_fix(text, remark)) == json.loads(CLEAN)
+
+
+def test_an_invisible_character_in_a_key_is_shown():
+    [remark] = remarks_on(CLEAN.replace("bf16", "bf16\u200b"))
+    assert '"bf16\\u200b". Did you mean bf16?' in remark.summary
 
 
 def test_a_template_is_still_checked():

@@ -71,6 +71,7 @@ SYNTAX = [
     CLEAN.replace('"cpu"}', '"cpu",},'),
     CLEAN.replace('"cpu"', "'cpu'"),
     CLEAN.replace("true", "True"),
+    CLEAN.replace("  ", "\xa0\xa0"),
     CLEAN.replace(" 4,", " $STEPS,"),
     CLEAN.replace(" 4,", " 4,\n  log_level: INFO"),
     CLEAN.rstrip()[:-1],

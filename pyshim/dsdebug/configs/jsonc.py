@@ -18,10 +18,11 @@ Kind = Literal["object", "array", "string", "number", "boolean", "null", "invali
 
 # A bare word takes in `${NAME}` and `{{ name }}`, so that a template's slot reads as one bad value.
 _TOKEN = re.compile(
-    r"""(?P<space>[\s\ufeff]+)
+    r"""(?P<space>[ \t\r\n]+|\A\ufeff)
+      | (?P<odd_space>[\s\ufeff\u200b])
       | (?P<comment>//[^\r\n]*|\#[^\r\n]*|/\*.*?(?:\*/|\Z))
       | (?P<string>"(?:[^"\\\r\n]|\\[^\r\n])*"?|'(?:[^'\\\r\n]|\\[^\r\n])*'?)
-      | (?P<word>(?:\$\{[^{}\r\n]*\}|\{\{[^{}\r\n]*\}\}|[^\s{}\[\],:"/]|/(?![/*]))+)
+      | (?P<word>(?:\$\{[^{}\r\n]*\}|\{\{[^{}\r\n]*\}\}|[^\s\ufeff\u200b{}\[\],:"/]|/(?![/*]))+)
       | (?P<mark>.)""",
     re.VERBOSE | re.DOTALL,
 )
@@ -78,6 +79,7 @@ class Document:
     problems: tuple[Problem, ...]
     comments: tuple[tuple[int, int], ...]  # start and end offsets
     trailing_commas: tuple[int, ...]
+    odd_spaces: tuple[int, ...]  # such as no-break spaces, which VS Code takes and JSON does not
 
 
 class JsoncError(UserError):
@@ -121,6 +123,7 @@ class _Reader:
         self._problems: list[Problem] = []
         self._comments: list[tuple[int, int]] = []
         self._trailing_commas: list[int] = []
+        self._odd_spaces: list[int] = []
         self._tokens = self._scan()
         self._end = _Token("end", "", len(text), len(text))
         self._next = next(self._tokens, self._end)
@@ -130,7 +133,9 @@ class _Reader:
         if self._next.kind != "end":
             self._complain("unexpected text after the value" if root else "expected a value", self._next)
         problems = tuple(sorted(self._problems, key=lambda problem: problem.start))
-        return Document(root, problems, tuple(self._comments), tuple(self._trailing_commas))
+        return Document(
+            root, problems, tuple(self._comments), tuple(self._trailing_commas), tuple(self._odd_spaces)
+        )
 
     def _scan(self) -> Iterator[_Token]:
         for match in _TOKEN.finditer(self._text):
@@ -142,6 +147,8 @@ class _Reader:
                     self._complain("a comment starts with //, not #", token)
                 elif text.startswith("/*") and not text[2:].endswith("*/"):
                     self._complain("this comment is never closed", token)
+            elif kind == "odd_space":
+                self._odd_spaces.append(token.start)
             elif kind != "space":
                 yield token
 

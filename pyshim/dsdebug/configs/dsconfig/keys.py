@@ -102,6 +102,8 @@ def _home_of(path: KeyPath, schema: Schema) -> KeyPath | None:
         return (*at, synonym)
     if path in snapshot().options:
         return None
+    if (spelt_out := (*at, *key.split("."))) in schema.options:
+        return spelt_out
     homes = _homes_seen_from(at, schema)
     if key in homes:
         return homes[key]

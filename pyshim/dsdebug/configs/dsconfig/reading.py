@@ -64,6 +64,8 @@ def read(text: str, document: Document | None = None) -> Reading:
     nodes = list(_descend(root)) if root else []
     config = _plain(root) if root else None
     duplicates = tuple(_duplicates(text, nodes))
+    if document.odd_spaces:
+        return Reading(root, config, (*duplicates, _odd_spaces(text, document)), not document.problems)
     if not document.problems:
         return Reading(root, config, (*duplicates, *_not_json(document, nodes)), is_whole=True)
     lenient, has_duplicates = _read_hjson(text)
@@ -122,6 +124,19 @@ def _syntax_errors(text: str, document: Document, slots: tuple[Node, ...]) -> It
     for problem in problems[:_MAX_SYNTAX_ERRORS]:
         summary = f"The config does not parse: {printable(problem.message)}."
         yield Remark("config-syntax", "error", summary, problem.start, problem.end)
+
+
+def _odd_spaces(text: str, document: Document) -> Remark:
+    """They come with text that is copied from a web page. hjson takes one for the start of a bare word."""
+    first = document.odd_spaces[0]
+    fix = Rewrite(
+        "Replace all such characters with spaces", tuple(Edit(at, at + 1, " ") for at in document.odd_spaces)
+    )
+    summary = f"U+{ord(text[first]):04X} looks like a space or like nothing, but JSON does not allow it"
+    if _read_hjson(text)[0] is None:
+        return Remark("config-syntax", "error", f"{summary}.", first, first + 1, (), (fix,))
+    summary += ", and DeepSpeed reads it as part of a key or value."
+    return Remark("config-not-json", "warning", summary, first, first + 1, (), (fix,))
 
 
 def _duplicates(text: str, nodes: list[Node]) -> Iterator[Remark]:

@@ -78,6 +78,8 @@ def _meant(value: Any, option: Option) -> Any:
         return {"device": value if isinstance(value, str) else "cpu"}
     # hjson takes an unquoted word to run to the end of its line, comma included.
     word = str(value).strip(" ,").lower()
+    if word == AUTO:
+        return AUTO
     if "boolean" in option.types and word in (*_TRUE_WORDS, *_FALSE_WORDS, "0", "1"):
         return word in (*_TRUE_WORDS, "1")
     number = _number_in(word)
