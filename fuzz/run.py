@@ -21,10 +21,13 @@ from mutation import TokenMutator
 with atheris.instrument_imports(include=["dsdebug"]):
     from targets import TARGETS, seeds
 
+    from dsdebug.configs.shell import limits
+
 ROOT = Path(__file__).resolve().parent.parent
 MAX_INPUT_BYTES = 6000
 SLOW_SECONDS = 5  # of processor time, in instrumented code
 STUCK_SECONDS = 120
+SHELL_STEPS, SHELL_WORDS = 1500, 200  # With the real limits, endless loops would take most of the run.
 
 
 def confine_to(folder: str) -> None:
@@ -43,6 +46,7 @@ def confine_to(folder: str) -> None:
 def fuzz(name: str, seconds: int, results: Path, workspace: str) -> None:
     """Never returns: libFuzzer ends the process."""
     mutator = TokenMutator(seeds(name))
+    limits.MAX_STEPS, limits.MAX_WORDS = SHELL_STEPS, SHELL_WORDS
 
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         chance = random.Random(seed)

@@ -58,12 +58,13 @@ def _text(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
-def _generator(file_name: str) -> Callable[[bytes], None]:
+def _generator(file_name: str, *, merges: bool = True) -> Callable[[bytes], None]:
     def generate_from(data: bytes) -> None:
         generated = generate(Path(file_name), _text(data), Path.cwd())
         for config in generated.configs:
             with_ranks(config.body, 2)
-        _check_merge(None, generated)
+        if merges:
+            _check_merge(None, generated)
 
     return generate_from
 
@@ -130,7 +131,7 @@ def _dap(data: bytes) -> None:
 
 
 TARGETS = {
-    "shell": Target(_generator("train.sh")),
+    "shell": Target(_generator("train.sh", merges=False)),  # Merging would take most of its time.
     "python": Target(_generator("train.py")),
     "migrate": Target(_generator("launch.json")),
     "merge": Target(_merge),
