@@ -7,12 +7,14 @@ from dsdebug.diagnose.live import Stack
 from dsdebug.diagnose.raised import Frame
 
 _FATAL = "Fatal Python error: "
-_SIGNALS = {
+SIGNALS_BY_DESCRIPTION = {
+    "Killed": signal.SIGKILL,
     "Segmentation fault": signal.SIGSEGV,
     "Bus error": signal.SIGBUS,
     "Aborted": signal.SIGABRT,
     "Illegal instruction": signal.SIGILL,
-    "Floating": signal.SIGFPE,
+    "Floating point exception": signal.SIGFPE,
+    "Floating-point exception": signal.SIGFPE,
 }
 _THREAD = re.compile(r"^(Current thread|Thread|Stack)\b.*most recent call first\):$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
@@ -49,6 +51,6 @@ def crash(text: str) -> tuple[int, Stack] | None:
     _, fatal, dump = text.rpartition(_FATAL)
     if not fatal:
         return None
-    number = next((number for words, number in _SIGNALS.items() if dump.startswith(words)), signal.SIGABRT)
+    named = (number for words, number in SIGNALS_BY_DESCRIPTION.items() if dump.startswith(words))
     current = next((stack for kind, stack in _threads(dump) if kind == "Current thread"), ())
-    return int(number), current or main_stack(dump)
+    return int(next(named, signal.SIGABRT)), current or main_stack(dump)

@@ -7,17 +7,20 @@ from dataclasses import replace
 
 from dsdebug.diagnose.classify import Diagnosis, known_diagnosis
 from dsdebug.diagnose.failures import FAILURES
+from dsdebug.diagnose.fault_dump import SIGNALS_BY_DESCRIPTION
 from dsdebug.diagnose.findings import Finding
 from dsdebug.diagnose.log_lines import Line, notable_lines
-from dsdebug.diagnose.log_run import MAX_FINDINGS, SIGNALS_BY_DESCRIPTION, UNCHECKED_LOCK, Run, is_effect
+from dsdebug.diagnose.log_run import UNCHECKED_LOCK, Run, is_effect
+from dsdebug.diagnose.log_silence import Silence
+from dsdebug.diagnose.log_tally import Tally
 from dsdebug.diagnose.log_tracebacks import LoggedError, Source, TracebackReader, source_of
+from dsdebug.diagnose.log_verdict import verdict
 from dsdebug.diagnose.raised import Raised, quote
 
 MAX_PIDS = 10_000
 _DESCRIPTION = "(?P<description>" + "|".join(SIGNALS_BY_DESCRIPTION) + ")"
 _STATUS = r"(?P<status>-?\d{1,3})\b"
 _HANDLED = re.compile(r"(?i:warn|retry|skipp|ignor|falling back)|\[W[ \d]|\bW\d{4} ")
-_SENTENCE = re.compile(r"^\s*[A-Z]?[a-z']*(?: [^\s=\[\]{}|]+){3,}[.?!]$")
 _BUILD_OUTPUT = re.compile(r"FAILED: |rror|nvcc|Building extension module|-std=|Python\.h|not found|ld: ")
 _MAY_STALL = replace(FAILURES["startup-stall"], severity="warning")
 
@@ -43,26 +46,21 @@ class LogReader:
     def __init__(self) -> None:
         self._tracebacks = TracebackReader()
         self._run = Run()
-        self._found: dict[tuple[object, ...], tuple[int, int, Finding]] = {}
-        self._left_out = 0
+        self._tally = Tally()
+        self._silence = Silence()
         # The launcher's last line, after which a new failure belongs to a new run.
         self._ended_at = 0
         # The rank whose entry in torchrun's table of failures is being read, and the entry's line.
         self._entry: tuple[int, int] | None = None
         self._in_table = False
         self._forced_pids: set[int] = set()
-        # What it would mean if the log ended here.
-        self._silence: tuple[int, Diagnosis] | None = None
-        self._silence_is_final = False
-        self._under_debugpy = False
 
     def feed(self, line: Line) -> None:
         text = line.text
         if not text:
             self._tracebacks.feed(line)
             return
-        self._break_silence(text)
-        self._under_debugpy |= "debugpy" in text
+        self._silence.read(text)
         is_traceback = self._tracebacks.feed(line)
         self._collect(self._tracebacks.take())
         if _BUILD_OUTPUT.search(text) and (not is_traceback or "FAILED" in text):
@@ -76,28 +74,14 @@ class LogReader:
 
     def findings(self) -> list[Finding]:
         self._collect_all()
-        if self._silence and not self._run.has_failed:
+        if self._silence.meaning and not self._run.has_failed:
             self._run.successes = 0
-            self._run.add_cause(*self._silence, None)
+            self._run.add_cause(*self._silence.meaning, None)
         self._end_run()
-        findings = []
-        for line, runs, finding in self._found.values():
-            place = f"See line {line} of the log." + (f" It happens {runs} times." if runs > 1 else "")
-            findings.append(replace(finding, evidence=(*finding.evidence, place)))
-        if self._left_out:
-            note = f"{self._left_out} more failures, before this one, are left out."
-            findings[-1] = replace(findings[-1], evidence=(*findings[-1].evidence, note))
-        return findings
+        return self._tally.findings()
 
     def _end_run(self) -> None:
-        for line, finding in self._run.verdict():
-            key = (finding.summary, finding.ranks, finding.advice)
-            if key not in self._found and len(self._found) >= MAX_FINDINGS:
-                self._found.popitem()
-                self._left_out += 1
-            first_line, runs, first = self._found.get(key, (line, 0, finding))
-            self._found[key] = (first_line, runs + 1, first)
-        self._left_out += self._run.left_out if self._found else 0
+        self._tally.add_run(verdict(self._run), self._run.left_out)
         self._run, self._ended_at, self._entry = Run(), 0, None
         self._forced_pids.clear()
 
@@ -119,19 +103,6 @@ class LogReader:
         if "Building extension module" in text and not self._run.failed_build_line:
             self._run.build_output = ""
         self._run.add_build_output(text)
-
-    def _break_silence(self, text: str) -> None:
-        """A log that was pasted into a report ends at its code fence, or where the prose resumes."""
-        if not self._silence or self._silence_is_final:
-            return
-        if text.lstrip().startswith("```") or (self._under_debugpy and _SENTENCE.match(text)):
-            self._silence_is_final = True
-        elif not re.search(r"^\W*$|Allowing ninja|\[\d+/\d+\] |Detected CUDA files", text):
-            self._silence = None
-
-    def _expect_more(self, line: Line, diagnosis: Diagnosis) -> None:
-        evidence = (f"The log ends after: {quote(line.text)}",)
-        self._silence, self._silence_is_final = (line.number, replace(diagnosis, evidence=evidence)), False
 
     def _launcher_ended(self, line: Line) -> None:
         # With several hosts in one log, the others are still to report.
@@ -162,17 +133,17 @@ class LogReader:
     @_on("ds_accelerator", r"Setting ds_accelerator to \w+(?: \([\w ]+\))?$")
     def _accelerator_chosen(self, line: Line, match: re.Match[str]) -> None:
         self._start_run_if(bool(self._ended_at))
-        self._expect_more(line, Diagnosis(_MAY_STALL))
+        self._silence.begin(line, Diagnosis(_MAY_STALL))
 
     @_on("accelerator to CPU", r"Setting accelerator to CPU\.")
     def _no_accelerator_found(self, line: Line, match: re.Match[str]) -> None:
         # Newer releases print only this, and it is often a healthy program's last line.
-        if self._under_debugpy:
-            self._expect_more(line, Diagnosis(_MAY_STALL))
+        if self._silence.under_debugpy:
+            self._silence.begin(line, Diagnosis(_MAY_STALL))
 
     @_on("Traceback", r"Traceback \(most recent call last\)", in_tracebacks=True)
     def _traceback_started(self, line: Line, match: re.Match[str]) -> None:
-        self._silence = None
+        self._silence.end()
         self._start_run_if(self._run.succeeded)
 
     @_on("spawned with", r"process (\d{1,9}) spawned with command: .*?--local_rank=(\d{1,5})\b")
@@ -210,7 +181,7 @@ class LogReader:
 
     @_on("exit code 137|exit code 247|exit code 139|exit code 245", rf"with exit code {_STATUS}")
     def _exit(self, line: Line, match: re.Match[str]) -> None:
-        self._silence = None
+        self._silence.end()
         if int(match["status"]):
             self._run.add_exit(line.number, int(match["status"]), match[0])
 
@@ -233,7 +204,7 @@ class LogReader:
         rf"{_DESCRIPTION}(?: \(core dumped\)|\)|$|  )",
     )
     def _shell_saw_a_signal(self, line: Line, match: re.Match[str]) -> None:
-        self._silence = None
+        self._silence.end()
         self._run.add_exit(line.number, -SIGNALS_BY_DESCRIPTION[match["description"]], match[0])
 
     @_on("CANCELLED", r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ DUE TO [A-Z ]+")
@@ -288,11 +259,11 @@ class LogReader:
 
     @_on("Building extension", r"Building extension module (\w+)\.\.\.")
     def _build_started(self, line: Line, match: re.Match[str]) -> None:
-        self._expect_more(line, Diagnosis(FAILURES["op-building"], (("op", match[1]),)))
+        self._silence.begin(line, Diagnosis(FAILURES["op-building"], (("op", match[1]),)))
 
     @_on("extensions root", r"Using \S+ as PyTorch extensions root\.\.\.")
     def _op_wanted(self, line: Line, match: re.Match[str]) -> None:
-        self._expect_more(line, Diagnosis(UNCHECKED_LOCK))
+        self._silence.begin(line, Diagnosis(UNCHECKED_LOCK))
 
     @_on(
         "file_baton",

@@ -1,0 +1,35 @@
+"""What it means if a log ends where it does: after a line that a healthy job soon follows with more."""
+
+import re
+from dataclasses import replace
+
+from dsdebug.diagnose.classify import Diagnosis
+from dsdebug.diagnose.log_lines import Line
+from dsdebug.diagnose.raised import quote
+
+_SENTENCE = re.compile(r"^\s*[A-Z]?[a-z']*(?: [^\s=\[\]{}|]+){3,}[.?!]$")
+_NO_PROGRESS = re.compile(r"^\W*$|Allowing ninja|\[\d+/\d+\] |Detected CUDA files")
+
+
+class Silence:
+    def __init__(self) -> None:
+        # With the number of the line that nothing has followed.
+        self.meaning: tuple[int, Diagnosis] | None = None
+        self.under_debugpy = False
+        self._is_final = False
+
+    def begin(self, line: Line, diagnosis: Diagnosis) -> None:
+        evidence = (f"The log ends after: {quote(line.text)}",)
+        self.meaning, self._is_final = (line.number, replace(diagnosis, evidence=evidence)), False
+
+    def end(self) -> None:
+        self.meaning = None
+
+    def read(self, text: str) -> None:
+        """A log that was pasted into a report ends at its code fence, or where the prose resumes."""
+        if self.meaning and not self._is_final:
+            if text.lstrip().startswith("```") or (self.under_debugpy and _SENTENCE.match(text)):
+                self._is_final = True
+            elif not _NO_PROGRESS.search(text):
+                self.end()
+        self.under_debugpy |= "debugpy" in text

@@ -1,0 +1,137 @@
+"""The verdict on one run in a log: causes first, with their effects folded in."""
+
+import signal
+from collections.abc import Iterable
+from dataclasses import replace
+
+from dsdebug.diagnose.classify import Diagnosis, diagnose_exception, diagnose_exit, known_diagnosis, signal_of
+from dsdebug.diagnose.failures import FAILURES, OP_MISSING
+from dsdebug.diagnose.findings import Finding
+from dsdebug.diagnose.log_run import Exit, Run, Sighting, known_ranks
+from dsdebug.diagnose.raised import Raised, quote
+from dsdebug.rankset import name_ranks
+
+_NO_RANK_NOTES = {
+    "return code": "That names no rank: the launcher prints the last rank's command whichever died.",
+    "local_rank": "That is its number on its own host; the rank is in the table that torchrun prints next.",
+    "": "The log does not say which rank.",
+}
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def verdict(run: Run) -> list[tuple[int, Finding]]:
+    """Each finding with its line in the log, the root cause first."""
+    if run.succeeded:
+        return []
+    causes = _own_causes(run)
+    causes += _deaths(run, causes)
+    first = min((cause.line for cause in causes if not cause.diagnosis.row.reported_by_victim), default=None)
+    is_killed = any(cause.diagnosis.row.signal for cause in causes)
+    # Waiting in vain is an effect if something went wrong before it. Deaths are logged late.
+    waited = [
+        cause
+        for cause in causes
+        if cause.diagnosis.row.reported_by_victim and first is not None and (first < cause.line or is_killed)
+    ]
+    causes = sorted((cause for cause in causes if cause not in waited), key=lambda cause: cause.line)
+    causes = causes or _last_resort(run)
+    if run.world_size == 1:
+        for cause in causes:
+            cause.ranks.add(0)
+    found: list[tuple[int, Finding]] = []
+    for cause in causes:
+        finding = cause.finding(*(() if found else _effects(run, cause, waited)))
+        if finding.id in ("rank-behind", "collective-mismatch"):
+            finding = run.waits.refine(finding, run.world_size if run.hosts == 1 else None)
+        found.append((cause.line, finding))
+    return found
+
+
+def _own_causes(run: Run) -> list[Sighting]:
+    causes = sorted(run.causes.values(), key=lambda cause: cause.line)
+    builds = [cause for cause in causes if cause.diagnosis.row.id == "op-build-failed"]
+    if run.failed_build_line and not builds and (found := _build_failure(run)):
+        causes.append(Sighting(run.failed_build_line, found))
+    # ninja's own error, parted from torch's by interleaving, and a mismatch's timeouts add nothing.
+    named = [build for build in builds if "op" in dict(build.diagnosis.details)]
+    causes = [cause for cause in causes if not named or cause in named or cause not in builds]
+    if any(cause.diagnosis.row.id == "collective-mismatch" for cause in causes):
+        causes = [cause for cause in causes if cause.diagnosis.row.id != "rank-behind"]
+    # torchrun lists the ranks that exited with an error, which places a lone unsigned traceback.
+    if len(causes) == 1 and not causes[0].ranks and None not in run.victims:
+        failed = {rank for status, ending in run.exits.items() if status > 0 for rank in ending.ranks}
+        causes[0].ranks = failed - run.victims
+    return causes
+
+
+def _build_failure(run: Run) -> Diagnosis | None:
+    return known_diagnosis("ninja: build stopped", output=run.build_output)
+
+
+def _deaths(run: Run, causes: list[Sighting]) -> list[Sighting]:
+    deaths = []
+    for status, ending in run.exits.items():
+        diagnosis = diagnose_exit(status, ending.frames)
+        if diagnosis.row.signal == signal.SIGKILL and run.oom_proof:
+            run.oom_proof.ranks |= ending.ranks
+        elif diagnosis.row.signal and not any(cause.diagnosis.row.id == diagnosis.row.id for cause in causes):
+            deaths.append(_exit_sighting(run, ending))
+    if run.oom_proof:
+        # A data worker that was killed is the same event as the proof.
+        for cause in [cause for cause in causes if cause.diagnosis.row.id == "killed"]:
+            run.oom_proof.ranks |= cause.ranks
+            causes.remove(cause)
+        deaths.append(run.oom_proof)
+    return deaths
+
+
+def _exit_sighting(run: Run, ending: Exit) -> Sighting:
+    diagnosis = diagnose_exit(ending.status, ending.frames)
+    evidence = [quote(ending.words), *diagnosis.evidence]
+    if not ending.ranks and run.world_size != 1:
+        evidence.append(next(note for words, note in _NO_RANK_NOTES.items() if words in ending.words))
+    return Sighting(ending.line, replace(diagnosis, evidence=tuple(evidence)), ending.ranks - run.victims)
+
+
+def _last_resort(run: Run) -> list[Sighting]:
+    """The log shows effects alone."""
+    for ending in run.exits.values():
+        if ending.status != 1 and signal_of(ending.status) not in _STOP_SIGNALS:
+            return [_exit_sighting(run, ending)]
+    if run.follow_on:
+        return [Sighting(run.follow_on.line, _effect_alone(run, run.follow_on.raised))]
+    if run.wrapper and run.wrapper.has_traceback and "CalledProcessError" in run.wrapper.raised.type:
+        diagnosis = diagnose_exception(run.wrapper.raised)
+        row = replace(
+            diagnosis.row, summary="a command failed{where}.", advice=FAILURES["exit-status"].advice
+        )
+        return [Sighting(run.wrapper.line, replace(diagnosis, row=row))]
+    endings = sorted(run.exits.values(), key=lambda ending: ending.status != 1)
+    return [_exit_sighting(run, ending) for ending in endings if signal_of(ending.status) != signal.SIGINT][
+        :1
+    ]
+
+
+def _effect_alone(run: Run, raised: Raised) -> Diagnosis:
+    evidence = (quote(raised.text.partition("\n")[0]),)
+    if OP_MISSING.search(raised.text):
+        summary = "an op is missing because its build failed earlier, or on another rank."
+        build = _build_failure(run)
+        if build and len(build.evidence) > 1:
+            return replace(build, evidence=(*evidence, *build.evidence[1:]))
+        return Diagnosis(replace(FAILURES["op-build-failed"], summary=summary), evidence=evidence)
+    summary = "ranks lost contact with another rank, whose own failure is not in this log."
+    row = replace(FAILURES["exception"], summary=summary, advice=FAILURES["exit-status"].advice)
+    return Diagnosis(replace(row, reported_by_victim=True), evidence=evidence)
+
+
+def _effects(run: Run, root: Sighting, waited: Iterable[Sighting]) -> list[str]:
+    effects = [f"Other ranks then waited in vain: {cause.diagnosis.evidence[0]}" for cause in waited]
+    if run.follow_on:
+        victims = known_ranks(*run.victims) - root.ranks
+        words = quote(run.follow_on.raised.text.partition("\n")[0])
+        if words not in root.diagnosis.evidence:
+            effects.append(f"As a result, on {name_ranks(victims) if victims else 'other ranks'}: {words}")
+    if run.inner_log:
+        effects.append(f"The ranks' own output is in {quote(run.inner_log)}: explain that file too.")
+    return effects
