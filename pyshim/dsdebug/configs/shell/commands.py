@@ -1,4 +1,4 @@
-"""Simple commands: assignments, redirects, functions, builtins, other scripts and outside programs."""
+"""Simple commands: assignments, redirects, functions, builtins and other scripts."""
 
 import os
 import re
@@ -14,18 +14,13 @@ from dsdebug.configs.shell.builtins import BUILTINS
 from dsdebug.configs.shell.expansion import Expander
 from dsdebug.configs.shell.limits import CHARACTERS_PER_STEP, check_depth
 from dsdebug.configs.shell.parser import clean, parse
-from dsdebug.configs.shell.state import Call, Context, State, Status, Variable
+from dsdebug.configs.shell.programs import program_named, record, run_program
+from dsdebug.configs.shell.state import Context, State, Status, Variable
 from dsdebug.configs.shell.streams import Input, Output, Streams
 from dsdebug.configs.shell.syntax import Block, Command, Redirect, ShellSyntaxError, Simple, Substitution
-from dsdebug.configs.shell.unknowns import OPAQUE, is_known
-from dsdebug.configs.shell.utilities import emulate
+from dsdebug.configs.shell.unknowns import OPAQUE
 from dsdebug.configs.shell.wrappers import unwrap
 
-# These are run for their answer. Anything else is taken to succeed, unless an `if` or a loop asks.
-_QUESTIONS = frozenset({
-    "cmp", "command", "diff", "egrep", "grep", "hash", "lsof", "nc", "nvidia-smi", "pgrep", "ping", "type",
-    "which",
-})  # fmt: skip
 _SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
 
 _parse_once = lru_cache(maxsize=128)(parse)
@@ -158,7 +153,8 @@ class Commands:
         return status
 
     def _execute(self, argv: list[str], streams: Streams) -> Status:
-        name = argv[0]
+        name = program_named(self.context, argv[0])
+        argv = [name, *argv[1:]]
         if name in BUILTINS:
             try:
                 return BUILTINS[name](self.expander, argv, streams)
@@ -257,7 +253,7 @@ class Commands:
         if OPAQUE in text:
             if not is_setup:
                 context.note(f"cannot read {argv[1]}, so what it sets is not known.")
-            self._record(["source", *argv[1:]])
+            record(context, ["source", *argv[1:]], is_captured=self._captures > 0)
             return 0
         state = context.state
         file, arguments = state.file, (state.arguments, state.first_argument)
@@ -291,31 +287,6 @@ class Commands:
             return self.in_subshell(lambda: self._run_text(text, streams), child)
 
     def _outside(self, argv: list[str], streams: Streams) -> Status:
-        context = self.context
-        name = os.path.basename(argv[0])
-        operands = [word for word in argv[1:] if not word.startswith("-")]
-        if name == "tee":
-            text = streams.stdin.read_all()
-            for path in operands:
-                context.write_file(path, text, append="-a" in argv)
-            streams.stdout.write(text)
-            return 0
-        if name == "mkdir":
-            context.folders_made.update(map(context.absolute, operands))
-        output = emulate(context, argv, streams.stdin)
-        streams.stdout.write(OPAQUE if output is None else output)
-        if output is not None and is_known(output):
-            return int(name == "expr" and output == "0\n")
-        self._record(argv)
-        is_question = name in _QUESTIONS or self.is_asking or not is_known(name)
-        return None if is_question and name != "mkdir" else 0
-
-    def _record(self, argv: list[str]) -> None:
-        context = self.context
-        state = context.state
-        context.budget.spend(len(state.variables) // 50)
-        variables = {name: v for name, v in state.variables.items() if v.exported or v.from_caller}
-        is_choice = any(unknown.choice for unknown in context.unknowns.within(argv[:1]))
-        context.events.append(
-            Call(tuple(argv), variables, state.cwd, context.line, self._captures > 0, is_choice)
+        return run_program(
+            self.context, argv, streams, is_asked=self.is_asking, is_captured=self._captures > 0
         )

@@ -196,7 +196,7 @@ class Context:
         path = path if MARK.match(path) else os.path.join(self.state.cwd, path)
         return os.path.normpath(path) if is_known(path) else path
 
-    def read_file(self, name: str) -> str:
+    def read_file(self, name: str, most: int = MAX_TEXT) -> str:
         """A file's text as the script would find it, or OPAQUE."""
         path = self.absolute(name)
         if path in self.files:
@@ -207,7 +207,7 @@ class Context:
         if not os.path.isfile(path) or path.startswith(("/proc/", "/sys/", "/dev/")):
             return OPAQUE
         try:
-            if os.path.getsize(path) > MAX_TEXT:
+            if os.path.getsize(path) > most:
                 return OPAQUE
             text = Path(path).read_text("utf-8-sig", "replace")
         except OSError:

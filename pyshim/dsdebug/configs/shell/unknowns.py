@@ -41,6 +41,7 @@ class Unknown:
     roots: tuple[str, ...] = ()  # names of the missing values that it is worked out from
     choice: Choice | None = None
     is_one_word: bool = True
+    program: str = ""  # whose path this is
 
 
 class Unknowns:
