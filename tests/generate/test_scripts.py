@@ -69,6 +69,11 @@ def test_a_module_launch(generated):
         ("deepspeed --num_gpsu 2 t.py", None),
         ("python t.py --deepspeed z.json", None),
         ("with-proxy torchrun t.py", None),
+        ("python t.py --strategy deepspeed_stage_2", None),
+        ("python t.py fit --trainer.strategy=deepspeed", None),
+        ("singularity exec --nv a.sif python3 t.py --deepspeed z.json", None),
+        ("uv run t.py --deepspeed z.json", None),
+        ("python -m accelerate.commands.accelerate_cli launch --num_processes 3 t.py", 3),
     ],
 )
 def test_other_launches_keep_their_command(generated, command, ranks):
@@ -103,6 +108,30 @@ def test_the_folder_is_the_one_in_which_the_program_exists(generated, tmp_path):
     (tmp_path / "step 1/main.py").touch()
     result = generated("deepspeed main.py", name="step 1/scripts/run.sh")
     assert [config.body["cwd"] for config in result.configs] == ["${workspaceFolder}/step 1"] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "folder"),
+    [
+        ("torchrun -m pkg.fit --deepspeed ../z.json", "/a/b"),
+        ("deepspeed --module pkg.fit --deepspeed_config=z.json", "/a"),
+        ("source common.sh; deepspeed --module pkg.fit $LR", "/a/b"),
+        ("cd ../..; llamafactory-cli train --deepspeed made/later.json", ""),
+        ("deepspeed top.py --deepspeed ../z.json", ""),
+        ("deepspeed --module pkg.fit --deepspeed absent.json", ""),
+    ],
+)
+def test_with_no_program_file_the_folder_follows_from_the_other_files(generated, tmp_path, text, folder):
+    (tmp_path / "a/b").mkdir(parents=True)
+    for name in ("top.py", "a/z.json", "a/b/common.sh"):
+        (tmp_path / name).write_text("LR=1")
+    result = generated(text, name="a/b/run.sh")
+    assert (launches(result)[0]["cwd"], asked(result)) == ("${workspaceFolder}" + folder, [])
+
+
+def test_slurm_s_job_id_comes_from_the_environment(generated):
+    result = generated("deepspeed t.py --out runs/$SLURM_JOB_ID")
+    assert (args(result), asked(result)) == (["--out", "runs/${env:SLURM_JOB_ID}"], [])
 
 
 def test_an_unset_variable_is_asked_for_and_reaches_the_whole_script_too(generated):

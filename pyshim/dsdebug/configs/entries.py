@@ -14,8 +14,11 @@ from dsdebug.diagnose.secrets import looks_secret, redact_text
 from dsdebug.errors import UserError
 
 WORKSPACE = "${workspaceFolder}"
-# These describe the machine, so they are the environment's to give and not the user's.
-AMBIENT = frozenset({"CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "TMPDIR", "VIRTUAL_ENV"})
+# These describe the machine or the allocation, so they are the environment's to give and not the user's.
+AMBIENT = frozenset({
+    "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_JOBID",
+    "TMPDIR", "VIRTUAL_ENV",
+})  # fmt: skip
 
 # VS Code replaces these wherever they stand, has no escape for them, and leaves any other ${...} alone.
 _EDITOR_VARIABLE = re.compile(

@@ -1,6 +1,5 @@
 """Debug configs for a shell script or a pasted command line."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +12,8 @@ from dsdebug.configs.script_configs import ScriptConfigs
 from dsdebug.configs.script_launches import launches_in, may_launch, unknowns_in
 from dsdebug.configs.shell.evaluate import Script
 from dsdebug.configs.shell.state import Context
-from dsdebug.configs.shell.unknowns import Choice, is_known
+from dsdebug.configs.shell.unknowns import Choice
+from dsdebug.configs.start_folder import from_best_folder
 from dsdebug.errors import UserError
 
 MAX_CONFIGS = 32
@@ -27,8 +27,8 @@ def from_shell(
         text = re.sub(r"\A\s*[$%] ", "", text)  # the prompt, copied along
     script = Script(text, str(path or "bash"), may_launch, credentials.is_secret)
     context = script.evaluate(str(workspace), values, script_args)
-    if path and (folder := _better_start(context, path, workspace)):
-        context = script.evaluate(folder, values, script_args)
+    if path:
+        context = from_best_folder(context, path, lambda folder: script.evaluate(folder, values, script_args))
     label = label_of(path, workspace) if path else ""
     readings = [
         ScriptConfigs(variant, workspace, label) for variant in _variants(script, context, script_args)
@@ -77,25 +77,6 @@ def _script_notes(work: str | None, has_launch: bool, text: str) -> list[str]:
             "The script has Windows line endings, which bash rejects. Save it with LF to run it whole."
         )
     return notes
-
-
-def _better_start(context: Context, path: Path, workspace: Path) -> str | None:
-    """A script says nothing of where it is run from; the folder in which its program exists does."""
-    launches = launches_in(context)
-    program = next((word for call in launches[:1] for word in call.argv if word.endswith(".py")), None)
-    if program is None or not is_known(program):
-        return None
-    written = os.path.join(launches[0].cwd, program)
-    found = os.path.normpath(written)
-    if os.path.exists(found) or found in context.files:
-        return None
-    # A path that climbs past the root loses some of its `..` when it is normalised.
-    is_anchored = Path(written).is_relative_to(workspace)
-    relative = Path(written).relative_to(workspace) if is_anchored else os.path.relpath(found, workspace)
-    folders = [folder for folder in path.parents if folder.is_relative_to(workspace)] or list(path.parents)[
-        :3
-    ]
-    return next((str(folder) for folder in folders if os.path.isfile(folder / relative)), None)
 
 
 def _open_choice(context: Context) -> Choice | None:

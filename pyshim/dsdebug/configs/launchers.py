@@ -19,7 +19,7 @@ _MODULES = {
     "accelerate.commands.launch": "accelerate",
 }
 # These start the launcher in a way that matters, so they stay in the command.
-_RUNNERS = frozenset({
+RUNNERS = frozenset({
     "apptainer", "conda", "mamba", "micromamba", "ncu", "nsys", "numactl", "pdm", "pipenv", "pixi",
     "poetry", "singularity", "taskset", "uv",
 })  # fmt: skip
@@ -44,7 +44,7 @@ def is_python(word: str) -> bool:
 
 
 def recognise(argv: Sequence[str]) -> Launcher | None:
-    if argv and os.path.basename(argv[0]) in _RUNNERS:
+    if argv and os.path.basename(argv[0]) in RUNNERS:
         for offset in range(2, min(len(argv), 24)):
             if argv[offset - 1] in ("install", "add", "remove", "show", "list", "activate", "create"):
                 break
@@ -61,6 +61,12 @@ def _direct(argv: Sequence[str]) -> Launcher | None:
         while position < len(argv) and re.fullmatch(r"-[BOEsuI]+|-[WX].*", argv[position]):
             position += 2 if argv[position] in ("-W", "-X") else 1
     name, following = [*argv[position : position + 2], "", ""][:2]
+    if position and list(argv[position : position + 3]) == [
+        "-m",
+        "accelerate.commands.accelerate_cli",
+        "launch",
+    ]:
+        return Launcher("accelerate", position + 3)
     if position and name.startswith("-m"):
         kind = _MODULES.get(name[2:] or following)
         return Launcher(kind, position + 1 + (name == "-m")) if kind else None

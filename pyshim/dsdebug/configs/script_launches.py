@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from dsdebug.configs.from_python import is_driver_file
-from dsdebug.configs.launchers import is_python, recognise
+from dsdebug.configs.launchers import RUNNERS, is_python, recognise
 from dsdebug.configs.preparation import HARMLESS
 from dsdebug.configs.shell.state import Call, Context
 from dsdebug.configs.shell.unknowns import MARK, Unknown
@@ -13,6 +13,10 @@ from dsdebug.configs.shell.unknowns import MARK, Unknown
 _TRAINING_TOOLS = frozenset({"axolotl", "colossalai", "llamafactory-cli", "oumi", "swift", "trl", "xtuner"})
 _TRAINING_VERBS = frozenset({"distributed", "dpo", "grpo", "pt", "rlhf", "run", "sft", "train"})
 _NOT_WRAPPERS = re.compile(r"pip[0-9.]*|conda|mamba|uv|git|ssh|pdsh|ds_ssh|docker")
+# The last is Lightning's, which starts the ranks from within the program.
+_DEEPSPEED_FLAG = re.compile(
+    r"(?:^| )--(?:deepspeed|ds_config|zero[-_]stage|world_info|[\w.]*strategy[ =]deepspeed)"
+)
 
 
 def may_launch(call: Call) -> bool:
@@ -33,6 +37,9 @@ def _launches_by_itself(call: Call) -> bool:
     head, *rest = call.argv
     name = os.path.basename(head)
     program = next((word for word in rest if word.endswith(".py")), None)
+    takes_flags = _DEEPSPEED_FLAG.search(" ".join(rest)) is not None
+    if name in RUNNERS and takes_flags and not call.is_captured:
+        return program is not None or any(map(is_python, rest))
     if call.is_captured or name in HARMLESS or _NOT_WRAPPERS.fullmatch(name):
         return False
     if MARK.match(name):
@@ -41,5 +48,4 @@ def _launches_by_itself(call: Call) -> bool:
         return not _TRAINING_VERBS.isdisjoint(rest[:1])
     if not is_python(head):
         return program is not None and any(recognise(rest[skipped:]) for skipped in range(4))
-    takes_flags = any(re.match(r"--(deepspeed|ds_config|zero[-_]stage|world_info)", word) for word in rest)
     return takes_flags or (program is not None and is_driver_file(Path(call.cwd, program)))
