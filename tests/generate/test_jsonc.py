@@ -1,10 +1,12 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dsdebug.configs import jsonc
+
+seeded = settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -19,7 +21,7 @@ def walk(node):
         yield from walk(child)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(seeded, max_examples=60)
 @given(values, st.sampled_from([None, 2, "\t"]), st.booleans())
 def test_every_node_spans_the_text_of_its_value(value, indent, ensure_ascii):
     text = json.dumps(value, indent=indent, ensure_ascii=ensure_ascii)
@@ -29,7 +31,7 @@ def test_every_node_spans_the_text_of_its_value(value, indent, ensure_ascii):
         assert json.loads(text[node.start : node.end]) == node.plain()
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(seeded, max_examples=200)
 @given(st.text("{}[]:,\"'\\/*#$ \n1ax", max_size=30))
 def test_any_text_is_read_and_strict_json_has_no_problem(text):
     document = jsonc.parse_tolerant(text)
@@ -49,6 +51,11 @@ def test_comments_trailing_commas_and_duplicate_keys_are_kept():
     assert len(document.trailing_commas) == 2
     assert [member.key for member in document.root.members] == ["a", "a"]
     assert document.root.plain() == {"a": "//x"}
+
+
+def test_spaces_that_only_vs_code_takes_are_read_and_noted():
+    document = jsonc.parse_tolerant('\ufeff{\xa0"a\xa0": 1\u200b}')
+    assert (document.problems, document.odd_spaces, document.root.plain()) == ((), (2, 10), {"a\xa0": 1})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from lsprotocol import types
 from pygls.exceptions import JsonRpcException
 
 from support.dsconfigs import config_text
@@ -28,7 +29,9 @@ def test_the_workspaces_scripts_and_their_ready_entries_are_listed(editor, scrip
 
 
 def test_the_open_text_counts_and_a_value_answers_an_input(editor, script):
-    editor.open(ASKING, "scripts/fine tune.sh", "shellscript")
+    file = editor.open(ASKING, "scripts/fine tune.sh", "shellscript")
+    committed = types.TextDocumentItem(file.id.uri.replace("file://", "git:"), "shellscript", 1, LAUNCH)
+    editor.client.text_document_did_open(types.DidOpenTextDocumentParams(committed))
     assert [wanted["id"] for wanted in editor.command("generate", path=script)["inputs"]] == ["MODEL"]
     answer = editor.command("generate", path=script, values={"MODEL": "a $(b)"})
     assert (answer["inputs"], answer["configurations"][0]["args"]) == ([], ["--model", "a $(b)"])

@@ -42,7 +42,7 @@ class Editor:
         params = types.InitializeParams(
             types.ClientCapabilities(), root_uri=workspace.as_uri(), initialization_options=options
         )
-        self.capabilities = self.request(types.INITIALIZE, params).capabilities
+        self.request(types.INITIALIZE, params)
         self.client.initialized(types.InitializedParams())
 
     def __enter__(self):

@@ -83,12 +83,9 @@ class Document:
 
 
 class JsoncError(UserError):
-    """The text does not parse. `line` and `column` count from 1."""
-
     def __init__(self, text: str, problem: Problem) -> None:
-        self.problem = problem
-        self.line, self.column = line_and_column(text, problem.start)
-        super().__init__(f"line {self.line}, column {self.column}: {problem.message}")
+        line, column = line_and_column(text, problem.start)
+        super().__init__(f"line {line}, column {column}: {problem.message}")
 
 
 def line_and_column(text: str, offset: int) -> tuple[int, int]:

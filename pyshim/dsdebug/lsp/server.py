@@ -173,9 +173,11 @@ async def code_lens(ls: Server, params: types.CodeLensParams) -> list[types.Code
 def _serve_command(name: str, answer: Callable[[Request], Any]) -> None:
     @server.command(name)
     async def execute(ls: Server, *arguments: Any) -> Any:
-        open_texts = {
-            Path(document.path): document.source for document in ls.workspace.text_documents.values()
-        }
+        # An old version in a diff view has the file's path too, under another scheme.
+        files = [
+            document for document in ls.workspace.text_documents.values() if document.uri.startswith("file:")
+        ]
+        open_texts = {Path(document.path): document.source for document in files}
         try:
             return await asyncio.to_thread(answer, parse_request(arguments, open_texts))
         except UserError as error:
