@@ -71,6 +71,25 @@ def test_a_logpoint_prints_for_each_rank_and_never_stops(editor, write):
     assert session.events("stopped") == []
 
 
+def test_one_pass_over_a_line_is_one_hit(editor, write):
+    """Python 3.12 has these report twice; the loop only past line 256."""
+    source = """
+        def one():
+            return 1
+
+        def main(count=0):
+            count = count or one()  # @joins
+            while count < 4:
+                count += 1  # @loops
+
+        main()
+    """
+    script = write("train.py", "        #\n" * 256 + source)
+    session = editor.launch(program=str(script), launcherArgs=["--num_gpus", "1"])
+    session.break_at(script, "@joins", "@loops", logMessage="{count}")
+    assert (session.start().finish(), session.printed) == (0, ["0", "1", "2", "3"])
+
+
 def test_a_function_breakpoint_stops_every_rank(editor, write):
     session = editor.launch(program=str(write("train.py", LOOP)), launcherArgs=["--num_gpus", "2"])
     session.request("setFunctionBreakpoints", breakpoints=[{"name": "scale"}])

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from dsdebug.job.protocol import CallError, Json
+from dsdebug.rank.debugpy_api.echoes import silence_echoes
 from dsdebug.rank.debugpy_api.loading import (
     USES_MONITORING,
     global_debugger,
@@ -116,6 +117,7 @@ class Engine:
         db.suspended_frames_manager._variable_reference_to_frames_tracker = _Forgiving()
         self._take_over(db)
         hide_our_code(db)
+        silence_echoes()
         self._process = part("process_net_command_json").PyDevJsonCommandProcessor(
             import_module("_pydevd_bundle._debug_adapter.pydevd_base_schema").from_json
         )
