@@ -101,6 +101,40 @@ def test_an_import_runs_untraced_until_it_calls_a_method_with_a_breakpoint(edito
     ]
 
 
+@pytest.mark.skipif(not IS_BEFORE_312, reason="sys.monitoring costs a call little")
+def test_an_installed_model_loads_untraced_until_it_calls_code_with_a_breakpoint(editor, write, library):
+    models = """
+        import sys
+
+        class PreTrainedModel:
+            @classmethod
+            def from_pretrained(cls, hook=int):
+                print(cls.__name__, bool(sys.gettrace()))
+                return hook()
+
+        class Installed(PreTrainedModel): ...
+    """
+    write(library / "transformers/__init__.py", "")
+    write(library / "transformers/modeling_utils.py", models)
+    source = """
+        from transformers.modeling_utils import Installed
+
+        class Mine(Installed): ...
+
+        def hook():
+            return 1  # @hook
+
+        Mine.from_pretrained()
+        Installed.from_pretrained(hook=hook)
+        Mine.from_pretrained()
+    """
+    session = launch(editor, script := write("train.py", source), library)
+    session.script = script
+    session.break_at(script, "@hook")
+    assert session.start().locations(1) == {0: "@hook"}
+    assert (session.run_to_end(), session.printed) == (0, ["Installed False", "Mine False", "Mine True"])
+
+
 def test_a_breakpoint_added_in_a_running_loop_hits_and_the_tracer_goes_with_it(debug):
     session = debug(
         f"""

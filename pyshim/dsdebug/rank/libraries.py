@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from dsdebug.rank import patches
+from dsdebug.rank import patches, transformers_api
 from dsdebug.rank.agent import Agent
 from dsdebug.rank.deepspeed_api import engines
 from dsdebug.rank.imports import after_import
@@ -24,3 +24,4 @@ def watch_libraries(agent: Agent) -> None:
     after_import(engines.ENGINE, "the engine's state and size", sizes)
     after_import(engines.ENGINE, "stopping on NaN", patches.on_import)
     after_import(autograd.AUTOGRAD, "watching backward passes", patches.on_import)
+    after_import(transformers_api.MODELS, "loading models untraced", patches.on_import)

@@ -1,6 +1,7 @@
 """Wrappers that are in the program's libraries only while a debugger wants them."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -47,18 +48,20 @@ class Patch:
     def apply(self) -> None:
         if self._module in _imported and not self._applied:
             for owner, name in self._places(_imported[self._module]):
-                original = getattr(owner, name)
+                original = inspect.getattr_static(owner, name)
                 setattr(owner, name, wrapper := self._wrap(original))
                 self._applied.append((owner, name, original, wrapper))
 
     def _remove(self) -> None:
         """One that the program has wrapped in turn must stay, and only passes calls on."""
         for owner, name, original, wrapper in self._applied:
-            if getattr(owner, name) is wrapper:
+            if inspect.getattr_static(owner, name) is wrapper:
                 setattr(owner, name, original)
         self._applied = []
 
     def _wrap(self, original: Any) -> Any:
+        if isinstance(original, classmethod):
+            return classmethod(self._wrap(original.__func__))
         applied = self._applied
 
         @functools.wraps(original)

@@ -3,7 +3,9 @@
 import builtins
 import runpy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import _bootstrap_external
 from threading import get_ident
 from types import CodeType, FrameType
@@ -16,6 +18,7 @@ from dsdebug.rank.deepspeed_api.engines import ENGINE, training_methods
 from dsdebug.rank.patches import Patch
 from dsdebug.rank.stacks import is_library
 from dsdebug.rank.threads import MainThreadCall, hidden_idents, main_ident
+from dsdebug.rank.transformers_api import MODELS, is_installed_model, model_loader
 from dsdebug.rank.tripwires import Tripwires
 
 # These run each module's code. A global named `exec` in them comes before the builtin.
@@ -24,7 +27,7 @@ _MODULE_RUNNERS = (_bootstrap_external, runpy)
 
 @dataclass
 class _Stretch:
-    """An import, or a call of the engine. It runs untraced if no breakpoint can be reached from it."""
+    """An import, or a library's long call. It runs untraced if no breakpoint can be reached from it."""
 
     path: str  # The module's.
     caller: FrameType
@@ -46,7 +49,10 @@ class Tracing:
         self._main_is_traced = False
         self._stretches: list[_Stretch] = []
         self._tripwires = Tripwires(self._on_trip)
-        self._engine_calls = Patch(ENGINE, training_methods, self._run_engine_call)
+        self._long_calls = (
+            Patch(ENGINE, training_methods, self._run_engine_call),
+            Patch(MODELS, model_loader, self._load_model),
+        )
         self._sync_main = MainThreadCall(self._sync)
 
     def set_breakpoints(self, sites: set[reach.Site]) -> None:
@@ -55,7 +61,8 @@ class Tracing:
         self._sites, self._files = sites, {site.path for site in sites}
         self._forget_verdicts()
         self._tripwires.clear()
-        self._engine_calls.want(bool(sites) and not USES_MONITORING)
+        for patch in self._long_calls:
+            patch.want(bool(sites) and not USES_MONITORING)
 
     def update(self, *, everywhere: bool) -> None:
         """`everywhere`: a step, a pause or a breakpoint with no known place could stop on any line."""
@@ -99,12 +106,19 @@ class Tracing:
                 vars(runner).pop("exec", None)
 
     def _run_engine_call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if get_ident() != main_ident():
-            return original(*args, **kwargs)
         # torch.compile reads the code of what a forward pass calls, and must not meet a stub.
-        self._enter(_Stretch("", sys._getframe(1), may_be_wired=original.__name__ != "forward"))
+        return self._run(partial(original, *args, **kwargs), may_be_wired=original.__name__ != "forward")
+
+    def _load_model(self, original: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        load = partial(original, kind, *args, **kwargs)
+        return self._run(load, may_be_wired=True) if is_installed_model(kind) else load()
+
+    def _run(self, call: Callable[[], Any], *, may_be_wired: bool) -> Any:
+        if get_ident() != main_ident():
+            return call()
+        self._enter(_Stretch("", sys._getframe(1), may_be_wired))
         try:
-            return original(*args, **kwargs)
+            return call()
         finally:
             self._leave()
 
