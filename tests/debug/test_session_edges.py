@@ -36,12 +36,13 @@ def test_frames_keep_the_editors_spelling_of_a_symlinked_folder(editor, write, t
 
 
 def test_an_expression_that_exits_is_answered_and_ends_nothing(debug):
-    session = debug("import sys\nprint('alive')  # @here\n", ranks=1, break_at="@here")
+    session = debug("import sys\nprint(sys.stdin.closed)  # @here\nexit(4)\n", ranks=1, break_at="@here")
     session.wait_for_stops(1)
-    with pytest.raises(RefusedError, match=r"SystemExit\(3\)"):
-        session.evaluate("sys.exit(3)")
+    for function in ("sys.exit", "exit", "quit"):
+        with pytest.raises(RefusedError, match=r"SystemExit\(3\)"):
+            session.evaluate(f"{function}(3)")
     assert "SystemExit" in session.evaluate("@all raise SystemExit")
-    assert (session.run_to_end(), session.printed) == (0, ["alive"])
+    assert (session.run_to_end(), session.printed) == (4, ["False"])
     assert "Traceback" not in session.output
 
 

@@ -1,5 +1,6 @@
 """Our debugger in one process, from attach to detach: it answers the adapter's calls."""
 
+import _sitebuiltins
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -44,6 +45,9 @@ class Debugger:
         self._nan_watch = NanWatch(self._stop_for_nan, self._say)
         self._backward_threads = BackwardThreads(self._engine.trace_this_thread)
         self._ledger.check_inspected = self._check_collective
+        self._exits = patches.Patch("_sitebuiltins", lambda site: [(site.Quitter, "__call__")], self._exit)
+        patches.on_import(_sitebuiltins)
+        self._exits.want(True)
 
     def configure(self, settings: Json) -> Json:
         placed = self._breakpoints.apply(settings)
@@ -87,6 +91,7 @@ class Debugger:
         self._anywhere = self._has_sites = False
         self._tracing.set_breakpoints(set())
         self._nan_watch.want(False)
+        self._exits.want(False)
         self._stops.close()
         self._retrace()
         self._presentation.close()
@@ -158,6 +163,12 @@ class Debugger:
                 if only in (None, ident):
                     self._interrupted.add(ident)
                     threads.interrupt(ident, KeyboardInterrupt)
+
+    def _exit(self, original: Any, quitter: object, /, code: object = None) -> None:
+        """`exit()` and `quit()` close stdin before they raise, but the program outlives an expression."""
+        if threading.get_ident() in self._ledger.inspecting:
+            raise SystemExit(code)
+        original(quitter, code)
 
     def ask(self, kind: str, **question: Any) -> Any:
         """Asks the adapter, on behalf of the calling thread, which must not be the agent's."""
