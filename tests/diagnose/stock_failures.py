@@ -33,8 +33,13 @@ time.sleep(600)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """It stays bound, so the kernel hands it to no other process; torch can still listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    holder.detach()
+    return port
 
 
 def fork(name, action, **environment):
@@ -116,6 +121,11 @@ def call_different_collectives():
         dist.barrier()  # No rank leaves before all have seen the mismatch.
 
 
+def wait_for_a_rank_that_never_starts():
+    # The limit also covers its own connection to its store, which must not be what runs out.
+    dist.init_process_group("gloo", timeout=timedelta(seconds=5))
+
+
 def build_with_an_old_compiler():
     compiler = FOLDER / "g++"
     compiler.write_text(
@@ -175,6 +185,8 @@ def main():
     for name in ("killed", "raise"):
         launchers.append(fork(f"torchrun-{name}", lambda name=name: under_torchrun(codes[name])))
     launchers.append(fork("no-launcher", lambda: (sys.modules.update(mpi4py=None), initialize(CONFIG))))
+    alone = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "RANK": 0}
+    launchers.append(fork("rendezvous", wait_for_a_rank_that_never_starts, **alone))
     configs = {
         "healthy": CONFIG,
         "batch-size-mismatch": {
@@ -195,7 +207,6 @@ def main():
     job("exception", raise_on_rank_one, ranks=3)
     job("rank-behind", skip_a_barrier, ranks=2)
     job("collective-mismatch", call_different_collectives, ranks=3)
-    job("rendezvous", lambda: dist.init_process_group("gloo", timeout=timedelta(seconds=0.1)), world_size=2)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job("port-in-use", lambda: dist.init_process_group("gloo"), port=taken.getsockname()[1])
     job("old-compiler", build_with_an_old_compiler)

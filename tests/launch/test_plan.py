@@ -25,10 +25,13 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def default_port(monkeypatch):
-    """A listener on what the plan takes for the default port."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        monkeypatch.setattr(plan_module, "DEFAULT_MASTER_PORT", listener.getsockname()[1])
-        yield listener
+    """A socket on what the plan takes for the default port. Until it listens, the port counts as free,
+    and yet the kernel hands it to no other process."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(plan_module, "DEFAULT_MASTER_PORT", holder.getsockname()[1])
+        yield holder
 
 
 def plan(line, python=sys.executable, **variables):
@@ -86,6 +89,7 @@ def test_planning_imports_neither_torch_nor_deepspeed(tmp_path):
 
 
 def test_a_taken_default_port_gives_way_to_a_free_one(default_port):
+    default_port.listen()
     taken = default_port.getsockname()[1]
     launch = plan("--num_gpus 2 train.py")
     assert launch.master_port != taken
@@ -96,7 +100,6 @@ def test_a_taken_default_port_gives_way_to_a_free_one(default_port):
 
 def test_jobs_started_together_get_different_ports(default_port):
     default = default_port.getsockname()[1]
-    default_port.close()
     first = plan("--num_gpus 1 train.py")
     assert first.master_port == default
     assert plan("--num_gpus 1 train.py").master_port != default
