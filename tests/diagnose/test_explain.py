@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dsdebug.diagnose.classify import diagnose_exception, diagnose_exit, is_follow_on, last_words_diagnosis
@@ -235,6 +235,39 @@ WORDINGS = [
         "is in /a/b.log",
     ),
     ("exit-status", exited(1), "wrapper"),
+    ("exit-status", "free(): invalid pointer\n" + exited(-6), "SIGABRT. [exit-status]"),
+    ("exit-status", "python: can't open file 'a.py'\n" + exited(2), "line 1 says: python: can't open"),
+    ("exit-status", "KeyError: 'labels'\n" + exited(1), "line 1 says: KeyError: 'labels'"),
+    ("exit-status", "KeyError: 'labels'\n" + "step\n" * 300 + exited(1), "nothing here says why"),
+    (
+        "exit-status",
+        "n2: me@n2: Permission denied (publickey).\npdsh@n1: n2: ssh exited with exit code 255",
+        "the launcher's ssh to n2 exited with status 255",
+    ),
+    ("segfault", "[n1:7:0:9] Caught signal 11 (Segmentation fault: address not mapped)", "not mapped"),
+    ("segfault", "[n1:00007] Signal: Segmentation fault (11)", "SIGSEGV"),
+    ("killed", "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)", "dmesg"),
+    ("exception", "RuntimeError: CUDA error: device-side assert triggered", "CUDA_LAUNCH_BLOCKING"),
+    ("exception", "DistBackendError: NCCL error in: a.cpp\nDuplicate GPU detected : rank 1", "set_device"),
+    ("exception", "DistBackendError: NCCL error in: a.cpp, unhandled system error", "NCCL_DEBUG=INFO"),
+    ("exception", "  what():  basic_string::substr\n" + exited(-6), "an exception in native code"),
+    (
+        "exception",
+        f'  File "{SITE}/deepspeed/launcher/runner.py", line 4, in main\n'
+        "RuntimeError: host=n2 was not reachable via ssh.",
+        "DeepSpeed's launcher raised RuntimeError",
+    ),
+    (
+        "op-build-failed",
+        traceback(
+            "ImportError: /env/lib/libstdc++.so.6: version `GLIBCXX_3.4.30' not found (required by "
+            "/c/torch_extensions/py311_cu121/fused_adam/fused_adam.so)"
+        ),
+        "fused_adam was compiled, but needs a newer libstdc++",
+    ),
+    ("config-invalid", "报错\uff1aValidationError: 1 validation error for DeepSpeedZeroConfig", "rejected"),
+    ("config-invalid", ".ValidationError: 1 validation error for DeepSpeedZeroConfig", "rejected"),
+    ("gpu-oom", traceback(OLD_OOM.format(37.5, 38).replace("GiB total", "\nGiB total")), "card's 40.0 GiB"),
     ("exit-status", exited(-4), "another CPU"),
     (
         "exit-status",
@@ -309,6 +342,8 @@ def test_every_row_has_a_test_and_a_place_in_the_docs():
         traceback("KeyboardInterrupt"),
         started(1) + traceback("OSError: handled") + "[INFO] Process 12 exits successfully.",
         "Process finished with exit code 0",
+        "setup.sh: line 3: conda: command not found\nOSError: image 7 is truncated\nstep 1",
+        "Caught signal 15 (SIGTERM), saving a checkpoint",
     ],
 )
 def test_no_finding_without_a_failure(log):
@@ -372,6 +407,59 @@ def test_a_data_workers_exception_is_placed_in_the_dataset():
     assert finding.summary == "rank 1 raised KeyError at train.py:77 in main."
 
 
+@pytest.mark.parametrize(
+    ("log", "place"),
+    [
+        (
+            "╭─ Traceback (most recent call last) ─╮\n│ /a/train.py:1 in <module> │\n│ │\n"
+            "│ /a/long/fol │\n│ der/data.py:70 in │\n│ load │\n│ │\n│ ❱ 70 │ /x │\n╰─╯\n",
+            "/a/long/folder/data.py:70 in load",
+        ),
+        (
+            "KeyError        Traceback (most recent call last)\nCell In[2], line 1\n----> 1 load()\n\n"
+            "File ~/data.py:70, in load(path)\n---> 70     rows[1]\n\n"
+            f"File {SITE}/pandas/a.py:5, in Frame.__getitem__(self)\n----> 5     raise KeyError(1)\n\n",
+            "~/data.py:70 in load",
+        ),
+        (
+            "KeyError        Traceback (most recent call last)\n<ipython-input-2-ab12> in <module>\n"
+            "      2 a = 1\n----> 3 load()\n\n"
+            f"{SITE}/pandas/a.py in get(self)\n      4     if True:\n----> 5         raise KeyError(1)\n\n",
+            "<ipython-input-2-ab12>:3 in <module>",
+        ),
+    ],
+    ids=["rich", "ipython 8", "ipython 7"],
+)
+def test_a_traceback_in_another_style_gives_the_place(log, place):
+    [finding] = explain(log + "KeyError: 1\n")
+    assert finding.summary == f"a rank raised KeyError at {place}."
+
+
+def test_an_error_that_native_code_repeats_is_one_finding():
+    error = "CUDA error: an illegal memory access was encountered"
+    words = f"[PG 0 Rank 2] Process group watchdog thread terminated with exception: {error}\n"
+    log = f"[rank2]:[E101 10:00:00.1 a.cpp:1] {words}"
+    assert verdicts(log) == [("exception", (2,))]
+    log += traceback(f"RuntimeError: {error}", "[rank1]: ") + f"  what():  {words}" + exited(-6)
+    [finding] = explain(log)
+    assert finding.summary == "ranks 1-2 raised RuntimeError at train.py:12 in main."
+
+
+def test_an_error_that_recurs_is_still_told_from_others_and_in_each_run():
+    first, second = (traceback(f"OSError: image {rank}", f"[rank{rank}]: ") for rank in (0, 1))
+    log = first * 3 + second + traceback(NEW_OOM, "[rank0]: ") + exited(1) + first + exited(1)
+    assert verdicts(log) == [("exception", (0, 1)), ("gpu-oom", (0,)), ("exception", (0,))]
+
+
+def test_mpirun_names_the_rank_that_a_signal_ended():
+    log = "mpirun noticed that process rank 3 with PID 9 on node n1 exited on signal 9 (Killed)."
+    assert verdicts(log) == [("killed", (3,))]
+
+
+def test_several_ranks_take_a_plural_verb():
+    assert explain(table_entry(0, -9, 50) + table_entry(1, -9, 51))[0].summary.startswith("ranks 0-1 were")
+
+
 def test_the_kernel_log_proves_an_oom_and_its_pid_gives_the_rank():
     log = (
         started(8)
@@ -406,6 +494,13 @@ def test_timeouts_blame_the_absent_rank_or_the_minority():
     ]
 
 
+def test_gaps_in_an_excerpt_and_ranks_whose_watchdog_fired_are_not_blamed():
+    assert verdicts(watchdog(0) + watchdog(1) + watchdog(3)) == [("rank-behind", (2,))]
+    assert verdicts(watchdog(1) + watchdog(3) + watchdog(4)) == [("rank-behind", ())]
+    fired = "[PG 1 Rank 2] Exception (either an error or timeout) detected by watchdog at work: 8\n"
+    assert verdicts(started(4) + watchdog(0) + watchdog(1) + fired) == [("rank-behind", (3,))]
+
+
 def test_a_timeout_after_an_exception_is_its_effect():
     assert verdicts(traceback("KeyError: 1", "[rank1]: ") + watchdog(0) + exited(-6)) == [("exception", (1,))]
 
@@ -430,14 +525,14 @@ def test_a_failure_inside_one_huge_line_is_found(offset):
     assert [finding.id for finding in explain_log(chunks)] == ["killed"]
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.sampled_from([case[1] for case in WORDINGS]), max_size=3), st.integers(1, 400))
 def test_where_the_chunks_end_makes_no_difference(logs, size):
     log = "\r\n".join(logs).encode()
     assert explain_log(log[start : start + size] for start in range(0, len(log), size)) == explain_log([log])
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.lists(
         st.sampled_from(sorted({line for case in WORDINGS for line in case[1].splitlines(True)})) | st.text()
@@ -492,11 +587,18 @@ def test_the_command_says_when_there_is_no_failure(tmp_path):
     assert (done.returncode, done.stdout) == (0, b"dsdebug: no failure found in this text.\n")
 
 
-def test_the_command_refuses_what_it_cannot_read(tmp_path):
-    for done, words in [
-        (run_explain(tmp_path / "missing"), b"No such file"),
-        (run_explain("-", stdin=gzip.compress(exited(-9).encode())), b"zcat"),
-        (run_explain("-", stdin=exited(-9).encode("utf-16")), b"iconv"),
-    ]:
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_log_that_windows_saved_reads_the_same(encoding):
+    log = (traceback("KeyError: 1", "[rank1]: ") + exited(1)).replace("\n", "\r\n")
+    assert explain_log([log.encode(encoding)]) == explain(log)
+
+
+def test_the_command_reads_a_compressed_log_and_refuses_what_it_cannot_read(tmp_path):
+    packed = gzip.compress(exited(-9).encode())
+    (tmp_path / "log.gz").write_bytes(packed)
+    (tmp_path / "cut.gz").write_bytes(packed[:-20])
+    assert b"[killed]" in run_explain(tmp_path / "log.gz").stdout
+    for name, words in {"missing": b"No such file", "cut.gz": b"Compressed file ended"}.items():
+        done = run_explain(tmp_path / name)
         assert done.returncode == 2
         assert words in done.stderr

@@ -1,36 +1,26 @@
 """`dsdebug explain`: why a job failed, from its log."""
 
 import argparse
+import fileinput
 import io
 import sys
+import zlib
 from collections.abc import Iterator
+from functools import partial
 
 from dsdebug.diagnose.findings import findings_json, findings_text
 from dsdebug.diagnose.log_lines import CHUNK_SIZE
 from dsdebug.diagnose.log_reader import explain_log
 from dsdebug.errors import UserError
 
-# Read as text, these would look like a log with no failure in it.
-_NOT_TEXT = {
-    b"\x1f\x8b": "is compressed. Run: zcat LOG | dsdebug explain -",
-    b"\xff\xfe": "is UTF-16. Run: iconv -f utf-16 -t utf-8 LOG | dsdebug explain -",
-    b"\xfe\xff": "is UTF-16. Run: iconv -f utf-16 -t utf-8 LOG | dsdebug explain -",
-}
-
 
 def _chunks(path: str) -> Iterator[bytes]:
     name = "the input" if path == "-" else path
     try:
-        with open(0 if path == "-" else path, "rb") as log:
-            chunk = log.read(CHUNK_SIZE)
-            if chunk[:2] in _NOT_TEXT and (chunk[:3] == b"\x1f\x8b\x08" or b"\0" in chunk[2:6]):
-                raise UserError(f"{name} {_NOT_TEXT[chunk[:2]]}")
-            chunk = chunk.removeprefix(b"\xef\xbb\xbf")
-            while chunk:
-                yield chunk
-                chunk = log.read(CHUNK_SIZE)
-    except OSError as error:
-        raise UserError(f"cannot read {name}: {error.strerror}.") from error
+        with open(0, "rb") if path == "-" else fileinput.hook_compressed(path, "rb") as log:
+            yield from iter(partial(log.read, CHUNK_SIZE), b"")
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from dsdebug.diagnose.failures import FAILURES, OP_MISSING, PEER_LOST, KnownFailure, Sign
+from dsdebug.diagnose.failures import EXCEPTION_ADVICE, FAILURES, OP_MISSING, PEER_LOST, KnownFailure, Sign
 from dsdebug.diagnose.findings import Finding
 from dsdebug.diagnose.particulars import particulars
-from dsdebug.diagnose.raised import Frame, Raised, location, quote, user_frame
+from dsdebug.diagnose.raised import NATIVE_EXCEPTION, Frame, Raised, location, quote, user_frame
 
 MAX_MESSAGE = 200_000
 _SHOWN_FRAMES = 8
@@ -21,13 +21,7 @@ _SIGNAL_ADVICE: dict[int | None, str] = {
     signal.SIGTERM: "something asked it to stop: check the scheduler's time limit and pre-emption.",
     signal.SIGHUP: "its terminal closed: start long jobs under tmux, or with setsid.",
 }
-# A debugger has nothing to add to these.
-_EXCEPTION_ADVICE: dict[str, tuple[str, ...]] = {
-    "ModuleNotFoundError": (
-        "install it for the job's interpreter, or check PYTHONPATH and the working folder.",
-    ),
-    **dict.fromkeys(("SyntaxError", "IndentationError", "TabError"), ("correct that line.",)),
-}
+_ADVICE = [(re.compile(pattern), advice) for pattern, advice in EXCEPTION_ADVICE.items()]
 
 
 @dataclass(frozen=True)
@@ -77,10 +71,12 @@ def known_diagnosis(text: str, frames: Sequence[Frame] = (), output: str = "") -
 
 def _follows_on(raised: Raised) -> bool:
     text = raised.text[:MAX_MESSAGE]
-    if OP_MISSING.search(text):
+    if (".so: " in text or "ds_opt_" in text) and OP_MISSING.search(text):
         return True
     # A download can lose its peer too, and that is the rank's own failure.
-    is_from_torch = re.search(r"RuntimeError|Dist\w+|Rendezvous|c10|gloo|runtime_error", raised.type)
+    is_from_torch = raised.type == NATIVE_EXCEPTION or re.search(
+        r"RuntimeError|Dist\w+|Rendezvous", raised.type
+    )
     in_torch = any("torch/distributed/" in frame.file for frame in raised.frames[-1:])
     return bool(is_from_torch or in_torch) and PEER_LOST.search(text) is not None
 
@@ -103,10 +99,17 @@ def diagnose_exception(raised: Raised, output: str = "") -> Diagnosis:
     if len(chain) > 1:
         evidence.append(f"It followed{location(chain[-1].frames)}: {quote(chain[-1].text)}")
     details = (("error", quote(last.type)), ("where", location(last.frames)))
-    row = FAILURES["exception"]
-    return Diagnosis(
-        replace(row, advice=_EXCEPTION_ADVICE.get(last.type, row.advice)), details, tuple(evidence)
-    )
+    return Diagnosis(_exception_row(last), details, tuple(evidence))
+
+
+def _exception_row(raised: Raised) -> KnownFailure:
+    row, text = FAILURES["exception"], raised.text[:MAX_MESSAGE]
+    advice = next(((advice,) for pattern, advice in _ADVICE if pattern.search(text)), ())
+    if not user_frame(raised.frames) and any("deepspeed/launcher/" in frame.file for frame in raised.frames):
+        return replace(row, summary="DeepSpeed's launcher raised {error}{where}.", advice=advice)
+    if raised.type == NATIVE_EXCEPTION:
+        return replace(row, summary="{who} was ended by an exception in native code.", advice=advice)
+    return replace(row, advice=advice or row.advice)
 
 
 def signal_of(status: int) -> int | None:

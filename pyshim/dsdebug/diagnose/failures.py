@@ -19,6 +19,8 @@ UNKNOWN = {
     "port": "port",
     "where": "",
 }
+_PLURALS = {"was": "were", "has": "have"}
+_SINGULAR_VERB = re.compile(r"^(ranks [\d,-]+ )(was|has)\b")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class KnownFailure:
         values = {**UNKNOWN, "who": name_ranks(blamed) if blamed else "a rank", **details}
         advice = tuple(line.format_map(values) for line in self.advice)
         summary = self.summary.format_map(values)
+        summary = _SINGULAR_VERB.sub(lambda verb: verb[1] + _PLURALS[verb[2]], summary)
         return redacted(Finding(self.id, self.severity, summary, blamed, tuple(evidence), advice))
 
 
@@ -158,6 +161,15 @@ _ROWS = (
                 r"|The detected CUDA version \([\d.]+\) mismatches"
             ),
             Sign(r"DeepSpeed ops were compiled and installed with a different version"),
+            Sign(
+                r"(?:GLIBCXX|CXXABI)_[\d.]+' not found \(required by "
+                r"\S*(?:extensions|deepspeed/ops)/\S*?(?P<op>\w+)(?:\.cpython\S*)?\.so\)",
+                summary="{op} was compiled, but needs a newer libstdc++ than the one that Python has loaded.",
+                advice=(
+                    "update the one that the message names (`conda install -c conda-forge libstdcxx-ng`), or "
+                    "name the compiler's own in LD_PRELOAD.",
+                ),
+            ),
         ),
     ),
     KnownFailure(
@@ -355,6 +367,27 @@ _ROWS = (
     ),
 )
 FAILURES = {row.id: row for row in _ROWS}
+
+# These leave the GPU or the communicator unusable, so they count even with no traceback.
+FATAL_GPU_ERROR = re.compile(r"(?:CUDA|HIP) error: |NCCL error")
+# For exceptions with no row, where a debugger is not the best next step. The first match counts.
+EXCEPTION_ADVICE = {
+    r"^ModuleNotFoundError": (
+        "install it for the job's interpreter, or check PYTHONPATH and the working folder."
+    ),
+    r"^(?:Syntax|Indentation|Tab)Error": "correct that line.",
+    r"Duplicate GPU detected|invalid device ordinal": (
+        "give each rank a GPU of its own: start no more ranks than there are visible GPUs, and call "
+        "torch.cuda.set_device with LOCAL_RANK before the first collective."
+    ),
+    r"CUDA error: (?:an illegal|device-side assert|misaligned|unspecified launch)": (
+        "run again with CUDA_LAUNCH_BLOCKING=1: a kernel's error is reported late, by some other call."
+    ),
+    r"NCCL error": "run again with NCCL_DEBUG=INFO, which prints the cause before the error.",
+    r"config values that mismatch TrainingArguments": 'set those keys of the DeepSpeed config to "auto".',
+    r"was not reachable via ssh": "set up ssh with no password to that host, or pass --ssh_port.",
+    r"The actor died unexpectedly": "look for that worker's own error, in Ray's logs and in `dmesg -T`.",
+}
 
 # What a healthy rank raises once another has died or failed to build an op.
 PEER_LOST = re.compile(

@@ -170,16 +170,15 @@ def _behind(culprits: list[Rank], waiters: Sequence[Waiter], evidence: list[str]
         if _has_not_reached(rank, wait)
     )  # fmt: skip
     name, who = next(direct).name, name_ranks(numbers(culprits))
-    finding = FAILURES["rank-behind"].finding(numbers(culprits), [*_doing(culprits), *evidence])
+    finding = FAILURES["rank-behind"].finding(
+        numbers(culprits), [*_doing(culprits), *evidence], collective=name
+    )
     if all(rank.is_leaving for rank in culprits):
         summary = f"{who} finished without reaching {name}, in which other ranks waited."
         return replace(finding, summary=summary, advice=_LEFT_ADVICE)
     stopped = [str(rank.pid) for rank in culprits if rank.is_suspended]
     advice = (f"let it go on: kill -CONT {' '.join(stopped)}",) if stopped else _BEHIND_ADVICE
-    summary = (
-        f"{who} {'has' if len(culprits) == 1 else 'have'} not reached {name}, in which other ranks wait."
-    )
-    return replace(finding, summary=summary, advice=advice)
+    return replace(finding, advice=advice)
 
 
 def _incomplete(ranks: list[Rank], unseen: set[int], survey: Survey, evidence: list[str]) -> Finding:

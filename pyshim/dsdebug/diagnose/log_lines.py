@@ -12,8 +12,8 @@ _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\][^\x07\x1b\n]{0,512}(?
 _TERMINATOR = re.compile(rb"\r+\n?|\n")
 # Words that make a line matter, and how many lines after it come along. None may hold a digit.
 _WORDS = {
-    b'File "': 8,
-    b"Traceback (": 2,
+    b".py in ": 8,
+    b"Traceback (most recent": 8,
     b"FAILED": 40,
     b"validation error": 30,
     "│ /".encode(): 16,
@@ -21,7 +21,13 @@ _WORDS = {
     b"accelerator to": 4,
     b" extension": 4,
     b"Fatal Python": 6,
-    b"what():": 0,
+    b"terminated with exception": 0,
+    b"double free or corruption": 0,
+    b"Permission denied (": 0,
+    b"Host key verification": 0,
+    b"ssh: ": 0,
+    b"command not found": 0,
+    b"can't open file": 0,
     b"ninja: ": 0,
     b"nvcc fatal": 0,
     b"file_baton": 0,
@@ -35,9 +41,11 @@ _WORDS = {
 }
 # Common words, narrowed by a pattern so that `error: 0.25` in every line of metrics costs little.
 _PATTERNS = {
+    re.compile(rb'File ["/~<]'): 8,
+    re.compile(rb"\(\): (?<=(?:what|free|lloc|hunk)\(\): )"): 0,
     re.compile(rb"E(?:rror(?!\w|: \d*\.)|xception\b|RROR: Could not consume)"): 12,
     re.compile(rb"rror(?:: (?!\d*\.)|(?<=Bus error))"): 0,
-    re.compile(rb"xit(?:s with|s succ|code|ed with|ing via| code| status)"): 0,
+    re.compile(rb"xit(?:s with|s succ|code|ed with|ed on signal|ing via| code| status)"): 0,
 }
 
 
@@ -47,7 +55,8 @@ class Line(NamedTuple):
 
 
 def _plain(block: bytes) -> bytes:
-    """Without a terminal's colours, or the no-break spaces of text that was copied from a web page."""
+    """Without what a terminal does not show, or the no-break spaces of text copied from a web page."""
+    block = block.replace(b"\0", b"")
     block = block.replace(b"\xc2\xa0", b" ") if b"\xc2" in block else block
     return _ESCAPES.sub(b"", block) if b"\x1b" in block else block
 
@@ -102,24 +111,25 @@ def notable_lines(chunks: Iterable[bytes]) -> Iterator[Line]:
         position = 0
         hits = _hits(block)[::-1]
         while position < len(block) and (owed or hits):
+            start = position if owed else _line_start(block, position, hits[-1][0])
+            number += block.count(b"\n", position, start)
             at = position if owed else hits[-1][0]
-            start, end = _line_start(block, position, at), _line_end(block, at)
-            owed = max(0, owed - 1)
+            owed, end = max(0, owed - 1), _line_end(block, at)
             while hits and hits[-1][0] < end:
                 at, following = hits.pop()
                 owed = max(owed, following)
             # In a very long line, the last word must not lose the rest of its message.
-            end = end if block[end - 1] in b"\r\n" else _line_end(block, at)
-            while hits and hits[-1][0] < end:
-                owed = max(owed, hits.pop()[1])
-            number += block.count(b"\n", position, start)
-            yield Line(number, block[start:end].decode(errors="replace").rstrip())
+            if block[end - 1] not in b"\r\n":
+                end = _line_end(block, at)
+                while hits and hits[-1][0] < end:
+                    owed = max(owed, hits.pop()[1])
+            yield Line(number, block[start:end].decode("utf-8-sig", "replace").rstrip())
             number += block[end - 1] == ord("\n")
             position, last = end, None
         if unread := block[position:].rstrip():
             start = _line_start(unread, 0, len(unread))
             number += unread.count(b"\n")
-            last = Line(number, unread[start:].decode(errors="replace"))
+            last = Line(number, unread[start:].decode("utf-8-sig", "replace"))
         number += block.count(b"\n", position + len(unread))
     if last:
         yield last

@@ -9,13 +9,14 @@ from dsdebug.diagnose.classify import Diagnosis, known_diagnosis
 from dsdebug.diagnose.failures import FAILURES
 from dsdebug.diagnose.fault_dump import SIGNALS_BY_DESCRIPTION
 from dsdebug.diagnose.findings import Finding
+from dsdebug.diagnose.log_frames import plain_frames
 from dsdebug.diagnose.log_lines import Line, notable_lines
 from dsdebug.diagnose.log_run import UNCHECKED_LOCK, Run, is_effect
 from dsdebug.diagnose.log_silence import Silence
 from dsdebug.diagnose.log_tally import Tally
 from dsdebug.diagnose.log_tracebacks import LoggedError, Source, TracebackReader, source_of
 from dsdebug.diagnose.log_verdict import verdict
-from dsdebug.diagnose.raised import Raised, quote
+from dsdebug.diagnose.raised import NATIVE_EXCEPTION, Raised, quote
 
 MAX_PIDS = 10_000
 _DESCRIPTION = "(?P<description>" + "|".join(SIGNALS_BY_DESCRIPTION) + ")"
@@ -62,8 +63,9 @@ class LogReader:
             return
         self._silence.read(text)
         is_traceback = self._tracebacks.feed(line)
-        self._collect(self._tracebacks.take())
-        if _BUILD_OUTPUT.search(text) and (not is_traceback or "FAILED" in text):
+        if errors := self._tracebacks.take():
+            self._collect(errors)
+        if (not is_traceback or "FAILED" in text) and _BUILD_OUTPUT.search(text):
             self._note_build_output(text)
         for words, pattern, handler in _TRACEBACK_HANDLERS if is_traceback else _HANDLERS:
             for word in words:
@@ -95,7 +97,7 @@ class LogReader:
             is_mention = not error.has_traceback and error.source.rank is None
             if is_mention and (not error.raised.message or _HANDLED.search(error.prefix)):
                 continue
-            if not is_effect(error):
+            if self._ended_at and not is_effect(error):
                 self._failure_begins(error.line)
             self._run.add_error(error)
 
@@ -165,7 +167,8 @@ class LogReader:
 
     @_on(
         "exit status|exit code|zero status",
-        rf"(?:returned non-zero exit status|exited with non-zero status|[Ee]xited with exit code) {_STATUS}",
+        r"(?:returned non-zero exit status|exited with non-zero status"
+        rf"|(?:(?<=: )[\w.-]{{1,255}}: ssh )?[Ee]xited with exit code) {_STATUS}",
         in_tracebacks=True,
     )
     def _wrapper_saw_a_status(self, line: Line, match: re.Match[str]) -> None:
@@ -199,13 +202,33 @@ class LogReader:
         self._run.add_exit(line.number, -int(match[1]), match[0])
 
     @_on(
+        "Signal: |Caught signal|EXIT STRING",
+        rf"(?:(?<=\] )Signal: |Caught signal \d+ \(|EXIT STRING: ){_DESCRIPTION}[^)]{{0,100}}\)",
+    )
+    @_on(
         "|".join(SIGNALS_BY_DESCRIPTION),
-        rf"(?:^|\] ?| - |line \d+: +\d+ |tasks? [\d,-]+: |^\[\d+\][+-]? +|exited on signal \d+ \()"
+        rf"(?:^|\] ?| - |line \d+: +\d+ |tasks? [\d,-]+: |^\[\d+\][+-]? +)"
         rf"{_DESCRIPTION}(?: \(core dumped\)|\)|$|  )",
     )
-    def _shell_saw_a_signal(self, line: Line, match: re.Match[str]) -> None:
+    def _signal_described(self, line: Line, match: re.Match[str]) -> None:
         self._silence.end()
         self._run.add_exit(line.number, -SIGNALS_BY_DESCRIPTION[match["description"]], match[0])
+
+    @_on(
+        "exited on signal", r"(?:process rank (\d{1,5}) with PID \d+ on node \S+ )?exited on signal (\d\d?)\b"
+    )
+    def _mpirun_saw_a_signal(self, line: Line, match: re.Match[str]) -> None:
+        self._silence.end()
+        self._run.add_exit(line.number, -int(match[2]), match[0], int(match[1]) if match[1] else None)
+
+    @_on(
+        "(): |double free|denied (|Host key|ssh: |command not|t open file",
+        r"(?:free|[mcre]+alloc|munmap_chunk)\(\): \w|double free or corruption|Permission denied \(\w"
+        r"|Host key verification failed|ssh: (?:connect to host|Could not resolve)|: command not found"
+        r"|: can't open file ",
+    )
+    def _reason_given(self, line: Line, match: re.Match[str]) -> None:
+        self._run.add_clue(line.number, line.text)
 
     @_on("CANCELLED", r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ DUE TO [A-Z ]+")
     def _scheduler_cancelled(self, line: Line, match: re.Match[str]) -> None:
@@ -273,10 +296,18 @@ class LogReader:
     def _stack_dump_shows_the_lock(self, line: Line, match: re.Match[str]) -> None:
         self._run.add_cause(line.number, Diagnosis(UNCHECKED_LOCK, evidence=(quote(match[0]),)), None)
 
-    @_on("what():", r"what\(\): +(.+)")
+    @_on(
+        "what():|terminated with exception",
+        r"(?:what\(\): +|watchdog thread terminated with exception: )"
+        r"(?:.{0,200}?terminated with exception: )?(.+)",
+    )
     def _native_exception(self, line: Line, match: re.Match[str]) -> None:
         source = source_of(line.text[: match.start()])
-        self._collect([LoggedError(line.number, source, Raised("std::runtime_error", match[1]), True)])
+        self._collect([LoggedError(line.number, source, Raised(NATIVE_EXCEPTION, match[1]), True)])
+
+    @_on("by watchdog", r"Rank (\d{1,5})\] Exception \(either an error or timeout\) detected by watchdog")
+    def _watchdog_fired(self, line: Line, match: re.Match[str]) -> None:
+        self._run.waits.timed_out.add(int(match[1]))
 
     @_on(
         "Watchdog|out of memory|unrecognized arguments|local_rank|bus error",
@@ -300,6 +331,6 @@ class LogReader:
 
 def explain_log(chunks: Iterable[bytes]) -> list[Finding]:
     reader = LogReader()
-    for line in notable_lines(chunks):
+    for line in plain_frames(notable_lines(chunks)):
         reader.feed(line)
     return reader.findings()

@@ -10,15 +10,18 @@ from dsdebug.diagnose.classify import (
     is_follow_on,
     signal_of,
 )
-from dsdebug.diagnose.failures import FAILURES, OP_MISSING
+from dsdebug.diagnose.failures import FAILURES, FATAL_GPU_ERROR, OP_MISSING
 from dsdebug.diagnose.fault_dump import SIGNALS_BY_DESCRIPTION
 from dsdebug.diagnose.findings import Finding
+from dsdebug.diagnose.log_lines import Line
 from dsdebug.diagnose.log_timeouts import Waits
 from dsdebug.diagnose.log_tracebacks import LoggedError
 from dsdebug.diagnose.raised import Frame, quote
 
 MAX_FINDINGS = 50
 MAX_BUILD_OUTPUT = 200_000
+_MAX_ORDINARY = 200
+_NUMBER = re.compile(r"\d+")
 
 # A launcher's or a driver script's own exception, which says only that its child failed.
 _WRAPPER = re.compile(
@@ -90,6 +93,10 @@ class Run:
     build_output: str = ""
     failed_build_line: int = 0
     left_out: int = 0
+    # The last line before any exit that may say why, though alone it proves no failure.
+    clue: Line | None = None
+    # Hashes of the exceptions that match no row, without their numbers: a log can repeat one without end.
+    _ordinary: set[int] = field(default_factory=set)
     # Where a wrapper says that it sent the ranks' output.
     inner_log: str = ""
 
@@ -113,7 +120,7 @@ class Run:
     def add_cause(self, line: int, diagnosis: Diagnosis, rank: int | None) -> None:
         key = diagnosis.key
         if diagnosis.row.id == "exception" and not dict(diagnosis.details)["where"]:
-            key += re.sub(r"\d+", "", diagnosis.evidence[0])
+            key += _NUMBER.sub("", diagnosis.evidence[0])
         if key not in self.causes and len(self.causes) >= MAX_FINDINGS:
             # The first failures and the very last say the most.
             self.causes.popitem()
@@ -129,6 +136,11 @@ class Run:
         ending = self.exits.setdefault(-number if number else status, Exit(line, status, words))
         ending.ranks |= known_ranks(rank)
         ending.frames = ending.frames or frames
+
+    def add_clue(self, line: int, text: str) -> None:
+        is_latest = self.clue is None or self.clue.number < line
+        if is_latest and all(line < ending.line for ending in self.exits.values()):
+            self.clue = Line(line, text)
 
     def add_oom_proof(self, line: int, words: str, pid: int | None) -> None:
         diagnosis = Diagnosis(FAILURES["host-oom"], evidence=(quote(words),))
@@ -155,6 +167,14 @@ class Run:
 
     def _add_exception(self, error: LoggedError) -> None:
         raised, rank = error.raised, error.source.rank
+        has_source = error.has_traceback or rank is not None
+        kind = hash(
+            (rank, has_source, error.tangled, raised.frames, raised.cause, _NUMBER.sub("", raised.text))
+        )
+        if not has_source:
+            self.add_clue(error.line, raised.text.partition("\n")[0])
+        if kind in self._ordinary:
+            return
         diagnosis = diagnose_exception(raised, self.build_output)
         if error.tangled:
             unplaced = diagnose_exception(replace(raised, frames=()), self.build_output)
@@ -164,6 +184,8 @@ class Run:
                 diagnosis = Diagnosis(
                     diagnosis.row, (("error", raised.type), ("where", "")), unplaced.evidence[:1]
                 )
-        if diagnosis.row.id != "exception" or error.has_traceback or rank is not None:
+        if diagnosis.row.id == "exception" and len(self._ordinary) < _MAX_ORDINARY:
+            self._ordinary.add(kind)
+        if diagnosis.row.id != "exception" or has_source or FATAL_GPU_ERROR.search(raised.text):
             self.waits.read(raised.text, rank)
             self.add_cause(error.line, diagnosis, rank)

@@ -24,6 +24,8 @@ class Waits:
     """The collective that each rank of one run was last seen in."""
 
     collectives: dict[int, str] = field(default_factory=dict)
+    # Ranks whose watchdog fired, though the log may lack the line that names their collective.
+    timed_out: set[int] = field(default_factory=set)
     absent: set[int] = field(default_factory=set)
     # A subgroup numbers its own ranks and collectives, so they cannot be compared with the rest.
     has_subgroups: bool = False
@@ -53,10 +55,13 @@ class Waits:
         if len(counts) > 1:
             minority = set(self.collectives) - set(members[collective]) if waiting > counts[1][1] else set()
             return FAILURES["collective-mismatch"].finding(minority, evidence)
-        silent = set(range(world_size or max(self.collectives) + 1)) - set(self.collectives)
-        if finding.id == "rank-behind" and 0 < len(silent) <= waiting and (world_size or waiting > 1):
+        heard = self.timed_out | set(self.collectives)
+        silent = set(range(world_size or max(heard) + 1)) - heard
+        if finding.id == "rank-behind" and silent:
             evidence.append(f"The log holds no timeout from {name_ranks(silent)}.")
-            return FAILURES["rank-behind"].finding(silent, evidence, collective=collective)
+            # Without the job's start this may be an excerpt, in which several gaps mean little.
+            if len(silent) <= waiting if world_size else len(silent) == 1 < waiting:
+                return FAILURES["rank-behind"].finding(silent, evidence, collective=collective)
         if finding.id == "rank-behind" and not silent and waiting > 1:
             if not world_size:
                 evidence.append("If the job has more ranks than these, look at those first.")

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,19 +20,30 @@ _RANK = re.compile(r"\[rank(\d{1,5})\]:|\[\d{1,9},(\d{1,5})\]<std(?:err|out)>:")
 # srun's task, pdsh's host, torchrun's role and Ray's actor tell writers apart, but are not ranks.
 _LABEL = re.compile(r"\[[a-z_]+\d+\]:|pid=\d+|^\s*[\w.-]+:(?= |$)")
 _HEADER = re.compile(r"(Original )?Traceback \(most recent call last\)")
-_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})(?:,? in ?(\S*))?|│ (/\S+):(\d{1,9}) in (\S+)')
+_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})(?:,? in ?(\S*))?')
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _HARMLESS = re.compile(r"Exception ignored |--- Logging error ---")
 _CRASH = re.compile(r"Fatal Python error: (Segmentation fault|Bus error|Aborted|Illegal instruction)")
 _THREAD = re.compile(r"(Current thread|Thread|Stack) (?:0x\w+ (?:\[[^\]]*\] )?)?\(most recent call first\)")
+# It may follow prose in any script, or the dot of a module's name that another rank has cut off.
 _USUAL_TYPE = re.compile(
-    r"(?<![^\s:\]|>)`])((?:\w+\.){0,9}(?:[A-Z_]\w{0,80})?(?:Error|Exception|KeyboardInterrupt))(?:: ?|$)"
+    r"(?<![\w!-(*-/;<=?@\[\\^{}~])\.?"
+    r"((?:\w+\.){0,9}(?:[A-Z_]\w{0,80})?(?:Error|Exception|KeyboardInterrupt))(?:: ?|$)",
+    re.ASCII,
 )
+_SOURCE_CODE = re.compile(r"(?:raise|from|except|as) +$|│")
 _ANY_TYPE = re.compile(r"((?:[\w<>]+\.)+_?[A-Z]\w+|[A-Z]+[a-z]+[A-Z]\w+)(?:: |$)")
 # Unbuffered ranks write the type, the colon and the message one by one, and so can alternate.
 _DOUBLED = re.compile(r"\b([\w.]{1,80}?Error)\1+(?:: )*")
 _PADDED_NUMBER = re.compile(r" *\d+")
-_OTHER_OUTPUT = re.compile(r"\d\d:\d\d:\d\d|\d%\||Warning|WARNING|INFO|^\W*(?:```|\$ )|^[=\-~]{9}|^\{")
+# A progress bar has no newline, so a traceback can start in the middle of one.
+_NOT_PREFIX = re.compile(r"^.*\d%\|[^\]]*\]|[\s╭─]+$")
+# IPython puts the exception's type before the header.
+_IPYTHON_TITLE = re.compile(r"[A-Z_a-z]\w* {2,}")
+_OTHER_OUTPUT = re.compile(
+    r"terminate called|\d\d:\d\d:\d\d|\d%\||Warning|WARNING|INFO"
+    r"|^\W*(?:```|\$ )|^[=\-~]{9}|^\{"
+)
 
 
 class Source(NamedTuple):
@@ -46,6 +56,11 @@ def source_of(prefix: str) -> Source:
     rank = _RANK.search(prefix)
     label = _LABEL.search(prefix)
     return Source(int(rank[1] or rank[2]) if rank else None, label[0].strip() if label and not rank else "")
+
+
+@lru_cache(maxsize=1024)
+def _own_prefix(text: str) -> str:
+    return _NOT_PREFIX.sub("", text)
 
 
 @lru_cache(maxsize=64)
@@ -89,6 +104,8 @@ class _Writer:
         """The line without this writer's prefix, in which only digits, such as the time, may vary."""
         if not self.prefix:
             return text
+        if text.startswith(self.prefix + " "):
+            return text[len(self.prefix) + 1 :]
         shape = _PADDED_NUMBER.sub("0", self.prefix.strip())
         match = _prefix_pattern(shape).match(text)
         return text[match.end() :] if match else None
@@ -104,9 +121,10 @@ class TracebackReader:
         text = line.text
         if match := _FRAME.search(text):
             self._read_frames(line, match)
-        elif match := _HEADER.search(text):
-            self._begin(self._writer(line, match.start()), is_original=bool(match[1]))
-        elif match := _CHAINED.search(text):
+        elif "(most recent call last)" in text and (match := _HEADER.search(text)):
+            start = 0 if _IPYTHON_TITLE.fullmatch(text, 0, match.start()) else match.start()
+            self._begin(self._writer(line, start), is_original=bool(match[1]))
+        elif "above exception" in text and (match := _CHAINED.search(text)):
             self._chain(self._writer(line, match.start()))
         elif match := _HARMLESS.search(text):
             writer = self._writer(line, match.start())
@@ -117,25 +135,22 @@ class TracebackReader:
             self._release(writer)
             source = source_of(writer.prefix)
             writer.held = LoggedError(line.number, source, Raised(match[1]), True, is_crash=True)
-        elif match := _THREAD.search(text):
+        elif "(most recent call first)" in text and (match := _THREAD.search(text)):
             self._writer(line, match.start()).in_other_thread = match[1] == "Thread"
         else:
             return self._read_other(line)
         return True
 
-    def take(self, everything: bool = False) -> Iterator[LoggedError]:
+    def take(self, everything: bool = False) -> list[LoggedError]:
         """The errors that are complete. At the end of a run, that is `everything`."""
         if everything:
             for writer in self._writers.values():
                 self._release(writer)
         finished, self._finished = self._finished, []
-        return iter(finished)
+        return finished
 
     def _writer(self, line: Line, prefix_length: int) -> _Writer:
-        # A progress bar has no newline, so a traceback can start in the middle of one.
-        prefix = re.sub(
-            r"^.*\d%\|[^\]]*\]|[\s╭─]+$", "", line.text[max(0, prefix_length - 300) : prefix_length]
-        )
+        prefix = _own_prefix(line.text[max(0, prefix_length - 300) : prefix_length])
         source = source_of(prefix)
         writer = self._writers.pop(source, None)
         if writer is None or line.number - writer.last_line > _PATIENCE:
@@ -181,7 +196,7 @@ class TracebackReader:
             self._finish(line, first.start(), error[1], line.text[error.end() :])
 
     def _add_frame(self, writer: _Writer, match: re.Match[str]) -> None:
-        frame = Frame(match[1] or match[4], int(match[2] or match[5]), match[3] or match[6] or "<module>")
+        frame = Frame(match[1], int(match[2]), match[3] or "<module>")
         held = writer.held
         # faulthandler leaves out the comma before `in`, and lists the innermost frame first.
         if match[3] is not None and ", in" not in match[0]:
@@ -197,7 +212,7 @@ class TracebackReader:
         if "Error" in text or "Exception" in text or "Interrupt" in text:
             text = _DOUBLED.sub(r"\1: ", text) if text.count("Error") > 1 else text
             match = _USUAL_TYPE.search(text)
-            if match and not re.search(r"(?:raise|from|except|as) +$|│", text[: match.start()][-300:]):
+            if match and not _SOURCE_CODE.search(text, max(0, match.start() - 300), match.start()):
                 prefix = text[: match.start()]
                 writer = self._writers.get(source_of(prefix))
                 body = writer.body(text) if writer else None

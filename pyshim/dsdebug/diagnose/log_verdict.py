@@ -17,6 +17,9 @@ _NO_RANK_NOTES = {
     "": "The log does not say which rank.",
 }
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# ssh's own failure, and a remote shell's for a command that it cannot find.
+_SSH_STATUSES = (255, 127)
+_CLUE_REACH = 200
 
 
 def verdict(run: Run) -> list[tuple[int, Finding]]:
@@ -48,7 +51,7 @@ def verdict(run: Run) -> list[tuple[int, Finding]]:
 
 
 def _own_causes(run: Run) -> list[Sighting]:
-    causes = sorted(run.causes.values(), key=lambda cause: cause.line)
+    causes = _without_echoes(sorted(run.causes.values(), key=lambda cause: cause.line))
     builds = [cause for cause in causes if cause.diagnosis.row.id == "op-build-failed"]
     if run.failed_build_line and not builds and (found := _build_failure(run)):
         causes.append(Sighting(run.failed_build_line, found))
@@ -62,6 +65,27 @@ def _own_causes(run: Run) -> list[Sighting]:
         failed = {rank for status, ending in run.exits.items() if status > 0 for rank in ending.ranks}
         causes[0].ranks = failed - run.victims
     return causes
+
+
+def _without_echoes(causes: list[Sighting]) -> list[Sighting]:
+    """An error comes again with no place from a destructor, from NCCL's watchdog or in a report's title."""
+    kept: list[Sighting] = []
+    for cause in sorted(causes, key=_is_unplaced):
+        message = _message(cause) if _is_unplaced(cause) else ""
+        alike = (other for other in kept if other.diagnosis.row.id == cause.diagnosis.row.id)
+        if original := next((other for other in alike if message and _message(other) == message), None):
+            original.ranks |= cause.ranks
+        else:
+            kept.append(cause)
+    return sorted(kept, key=lambda cause: cause.line)
+
+
+def _is_unplaced(cause: Sighting) -> bool:
+    return dict(cause.diagnosis.details).get("where") == ""
+
+
+def _message(cause: Sighting) -> str:
+    return "".join(cause.diagnosis.evidence[:1]).partition(": ")[2]
 
 
 def _build_failure(run: Run) -> Diagnosis | None:
@@ -88,9 +112,19 @@ def _deaths(run: Run, causes: list[Sighting]) -> list[Sighting]:
 def _exit_sighting(run: Run, ending: Exit) -> Sighting:
     diagnosis = diagnose_exit(ending.status, ending.frames)
     evidence = [quote(ending.words), *diagnosis.evidence]
-    if not ending.ranks and run.world_size != 1:
+    row = diagnosis.row
+    if row.id == "exit-status" and run.clue and ending.line - run.clue.number < _CLUE_REACH:
+        evidence.append(f"Before that, line {run.clue.number} says: {quote(run.clue.text)}")
+        row = replace(row, summary="{who} {how}.")
+    host, is_ssh, _ = ending.words.partition(": ssh exited")
+    if is_ssh and ending.status in _SSH_STATUSES:
+        advice = f"check that `ssh {host} COMMAND` needs no password, and finds the same Python and files."
+        row = replace(row, summary=f"the launcher's ssh to {host} {{how}}.", advice=(advice,))
+    elif not ending.ranks and run.world_size != 1:
         evidence.append(next(note for words, note in _NO_RANK_NOTES.items() if words in ending.words))
-    return Sighting(ending.line, replace(diagnosis, evidence=tuple(evidence)), ending.ranks - run.victims)
+    return Sighting(
+        ending.line, Diagnosis(row, diagnosis.details, tuple(evidence)), ending.ranks - run.victims
+    )
 
 
 def _last_resort(run: Run) -> list[Sighting]:
@@ -106,10 +140,8 @@ def _last_resort(run: Run) -> list[Sighting]:
             diagnosis.row, summary="a command failed{where}.", advice=FAILURES["exit-status"].advice
         )
         return [Sighting(run.wrapper.line, replace(diagnosis, row=row))]
-    endings = sorted(run.exits.values(), key=lambda ending: ending.status != 1)
-    return [_exit_sighting(run, ending) for ending in endings if signal_of(ending.status) != signal.SIGINT][
-        :1
-    ]
+    endings = [ending for ending in run.exits.values() if signal_of(ending.status) != signal.SIGINT]
+    return [_exit_sighting(run, min(endings, key=lambda ending: ending.status != 1))] if endings else []
 
 
 def _effect_alone(run: Run, raised: Raised) -> Diagnosis:
@@ -131,7 +163,7 @@ def _effects(run: Run, root: Sighting, waited: Iterable[Sighting]) -> list[str]:
         victims = known_ranks(*run.victims) - root.ranks
         words = quote(run.follow_on.raised.text.partition("\n")[0])
         if words not in root.diagnosis.evidence:
-            effects.append(f"As a result, on {name_ranks(victims) if victims else 'other ranks'}: {words}")
+            effects.append(f"As a result{f', on {name_ranks(victims)}' if victims else ''}: {words}")
     if run.inner_log:
         effects.append(f"The ranks' own output is in {quote(run.inner_log)}: explain that file too.")
     return effects

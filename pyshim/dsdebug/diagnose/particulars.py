@@ -41,6 +41,7 @@ def gpu_capacity(text: str) -> float | None:
 
 
 def _gpu_oom(text: str, _output: str) -> Particulars:
+    text = " ".join(text.split())  # rich wraps a message to the terminal's width.
     total, wanted = gpu_capacity(text), _size("Tried to allocate SIZE", text)
     allocated = _size("SIZE (?:already allocated|is allocated by PyTorch)", text)
     free = _size("SIZE (?:is )?free", text)

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from dsdebug.diagnose.secrets import redact_text
 
 QUOTE_LENGTH = 400
+# Stands for the type of any C++ exception that ended a process.
+NATIVE_EXCEPTION = "std::exception"
 _LIBRARY = re.compile(
-    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<|/bin/[\w-]+$|/dsdebug/(?:rank|cli|launch|__main__)"
+    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<(?!ipython-input-|command-)|/bin/[\w-]+$|/dsdebug/(?:rank|cli|launch|__main__)"
     r"|/debugpy/"
     r"|(?:^|/)deepspeed/(?:__init__|runtime|ops|comm|launcher|utils)\b"
     r"|(?:^|/)torch/(?:nn|distributed|utils|autograd|optim|cuda|_)"

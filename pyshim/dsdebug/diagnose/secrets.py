@@ -25,7 +25,7 @@ _SECRET_KEY_WORDS = frozenset({
 })  # fmt: skip
 # A name that ends like this says where a secret is, or whether to use one.
 _HARMLESS_LAST_WORDS = frozenset({"dir", "file", "folder", "path", "name", "helper", "env", "var"})
-_SWITCH_VALUES = frozenset({"true", "false", "none", "null", ""})
+_SWITCH_VALUES = frozenset({"true", "false", "yes", "no", "none", "null", ""})
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|(?i:(?:bearer|basic|token) +)?[^\s"'&]+)"""

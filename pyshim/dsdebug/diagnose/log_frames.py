@@ -1,0 +1,46 @@
+"""Rewrites the frames that rich and IPython print as Python itself prints them."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from dsdebug.diagnose.log_lines import Line
+
+# rich breaks a long path over the lines of its box.
+_BOXED = re.compile(r"([^│]*)│ ([^ │][^│]*)")
+_BOXED_FRAME = re.compile(r"(/.+):(\d{1,9}) ?in ?(\S+)")
+_MAX_BOXED_LENGTH = 1000
+_IPYTHON_FRAME = re.compile(
+    r"File ([/~<]\S*):(\d{1,9})(?:, in ([^\s(]+)|$)|Cell (In ?\[\d*\]), line (\d{1,9})"
+)
+# Before version 8, IPython gives the line's number only at an arrow in the source that follows.
+_IPYTHON_HEADING = re.compile(r"([/~]\S+\.py|<(?:ipython-input|command)-[\w-]+>) in (<[^>]+>|\w+)")
+_ARROW = re.compile(r"-*> +(\d{1,9}) ")
+
+
+def _frame(line: Line, prefix: str, file: str, number: str, function: str | None) -> Line:
+    return Line(line.number, f'{prefix}  File "{file}", line {number}, in {function or "<module>"}')
+
+
+def _unboxed(lines: Iterable[Line]) -> Iterator[Line]:
+    place = ""
+    for line in lines:
+        boxed = _BOXED.match(line.text) if "│" in line.text else None
+        place = place + boxed[2].rstrip() if boxed and (place or boxed[2].startswith("/")) else ""
+        if len(place) > _MAX_BOXED_LENGTH:
+            place = ""
+        elif boxed and (frame := _BOXED_FRAME.fullmatch(place)):
+            line, place = _frame(line, boxed[1], frame[1], frame[2], frame[3]), ""
+        yield line
+
+
+def plain_frames(lines: Iterable[Line]) -> Iterator[Line]:
+    heading = None
+    for line in _unboxed(lines):
+        text = line.text
+        if heading and (arrow := _ARROW.match(text)):
+            line, heading = _frame(line, "", heading[1], arrow[1], heading[2]), None
+        elif frame := _IPYTHON_FRAME.match(text):
+            line = _frame(line, "", frame[1] or frame[4], frame[2] or frame[5], frame[3])
+        elif not text.startswith(" "):
+            heading = _IPYTHON_HEADING.match(text)
+        yield line
