@@ -106,6 +106,11 @@ class Group:
         for host in hosts:
             host.peer.close()
 
+    def forget_members(self) -> None:
+        """After a detach, so that the next attach meets them as new."""
+        self._lose(self.members)
+        self._members.clear()
+
     def publish(self) -> int:
         """Sends the settings as they now are, and returns their version."""
         self.settings.version += 1
@@ -280,10 +285,13 @@ class Group:
             return
         self.hosts.remove(host)
         host.peer.close()
-        for member in [member for member in self._members.values() if member.host is host]:
+        self._lose([member for member in self._members.values() if member.host is host])
+        self._observer.on_host_gone(host, reason)
+
+    def _lose(self, members: list[Member]) -> None:
+        for member in members:
             member.about = {**member.about, "joined": False}
             self._review(member)
-        self._observer.on_host_gone(host, reason)
 
 
 def _own_name() -> str:

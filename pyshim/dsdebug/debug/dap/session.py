@@ -45,6 +45,8 @@ class Session:
         self._client: Json = {}
         self._launched: LaunchedJob | None = None
         self._starting: asyncio.Future[str] | None = None
+        self._following: asyncio.Task[None] | None = None  # The hosts of a job that was attached to.
+        self._config: Json = {}
         self._folder: str | None = None
         self._has_begun = False
         self._keeps_job = False
@@ -57,6 +59,7 @@ class Session:
             "launch": self._launch,
             "attach": self._attach,
             "configurationDone": self._configuration_done,
+            "restart": self._restart,
             "terminate": self._terminate,
             "disconnect": self._disconnect,
             "cancel": self._cancel,
@@ -118,9 +121,13 @@ class Session:
     def _begin(self, arguments: Json) -> None:
         if self._has_begun:
             raise UserError("this session has its job already.")
-        config.apply_config(self._group.settings, arguments)
-        self._folder = config.typed(arguments, "workspaceFolder", str) or config.typed(arguments, "cwd", str)
+        self._read_config(arguments)
         self._has_begun = True
+
+    def _read_config(self, arguments: Json) -> None:
+        config.apply_config(self._group.settings, arguments)
+        self._config = arguments
+        self._folder = config.typed(arguments, "workspaceFolder", str) or config.typed(arguments, "cwd", str)
 
     def _as_opened(self, path: str) -> str:
         return as_opened(path, self._group.settings.breakpoints, self._folder)
@@ -154,9 +161,30 @@ class Session:
 
     async def _attach(self, arguments: Json) -> None:
         self._begin(arguments)
-        hosts = await attach_to_job(self._group, arguments, self._warn)
-        self._in_background(hosts.follow())
+        await self._attach_to_job()
+        # Without it an editor restarts by ending the job, which only a launch can start again.
+        self._channel.event("capabilities", capabilities={"supportsRestartRequest": True})
         self._channel.event("initialized")
+
+    async def _attach_to_job(self) -> None:
+        hosts = await attach_to_job(self._group, self._config, self._warn)
+        self._following = asyncio.ensure_future(hosts.follow())
+
+    async def _restart(self, arguments: Json) -> None:
+        """Lets the job run on, and attaches to it afresh."""
+        if self._following is None or not self._group.hosts:
+            raise UserError("this session is not attached to a job. Stop it, and start it again.")
+        latest = config.typed(arguments, "arguments", dict, self._config)
+        self._read_config({**latest, "job": latest.get("job") or self._group.hosts[0].about["id"]})
+        self._following.cancel()
+        await self._group.detach()
+        self._group.forget_members()
+        try:
+            await self._attach_to_job()
+        except (UserError, asyncio.CancelledError):
+            self._end(None)
+            raise
+        await self._configuration_done({})
 
     def _warn(self, text: str) -> None:
         self._channel.say(text, "important")
@@ -201,7 +229,8 @@ class Session:
         launched = self._launched
         # A job cannot outlive this adapter if its output comes here, or if it has yet to start.
         must_end = launched is not None and not (launched.uses_terminal and self._group.hosts)
-        if must_end or arguments.get("terminateDebuggee", launched is not None):
+        comes_back = launched is None and arguments.get("restart")
+        if must_end or (arguments.get("terminateDebuggee", launched is not None) and not comes_back):
             await self._terminate(arguments)
         elif launched:
             self._keeps_job = True
