@@ -17,6 +17,7 @@ from dsdebug.launch.plan import plan_launch
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text("")
+    Path("train.sh").write_text("deepspeed train.py\n")
     Path("broken.py").write_text("x = 1\ndef f(:\n")
     Path("hosts").write_text("a slots=2\nb slots=4\nc slots=2\n")
     Path("pkg").mkdir()
@@ -172,6 +173,10 @@ def test_a_flag_that_has_no_effect_here_is_named(flag):
         ("--num_gpus 0 train.py", "--num_gpus must be from 1 to 1024"),
         ("--num_gpus 99999999999 train.py", "--num_gpus must be from 1 to 1024"),
         ("--master_port 70000 train.py", "--master_port must be"),
+        ("train.sh", "dsdebug exec -- bash train.sh"),
+        ("bash train.sh", "dsdebug exec -- bash"),
+        ("explian job.log", "lists the commands"),
+        ("-H pkg --num_nodes 2 train.py", "the hostfile pkg is not a regular file"),
         ("--num_gpus 1 -i localhost:0 train.py", "--num_gpus and --include cannot"),
         ("-i localhost:0-3 train.py", "'localhost:0-3' is not a list of devices"),
         ("-i 0,1 train.py", "names the host '0,1'.*like localhost:0,1"),

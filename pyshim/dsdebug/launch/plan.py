@@ -59,7 +59,8 @@ def plan_launch(request: LaunchRequest, environ: Mapping[str, str], python: str)
 
 
 def _plan_without_hostfile(request: LaunchRequest, environ: Mapping[str, str], python: str) -> LaunchPlan:
-    missing = f"the hostfile {request.hostfile} does not exist" if request.hostfile else None
+    why = "is not a regular file" if os.path.exists(request.hostfile or "") else "does not exist"
+    missing = f"the hostfile {request.hostfile} {why}" if request.hostfile else None
     if request.num_nodes and request.num_nodes > 1:
         cause = f", but {missing}" if missing else ". Name one with --hostfile"
         raise UserError(f"--num_nodes {request.num_nodes} needs a hostfile{cause}.")

@@ -13,6 +13,7 @@ from dsdebug.launch.flags import LaunchRequest
 
 _LOOKUP_SECONDS = 30
 _LARGEST_SOURCE_TO_CHECK = 1_000_000
+_SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _NOT_FOUND = 44
 # Finding a top-level name imports nothing. A submodule is left to Python: its parent may change the path.
 _FIND_MODULE = f"import importlib.util as u, sys; sys.exit(0 if u.find_spec(sys.argv[1]) else {_NOT_FOUND})"
@@ -31,14 +32,26 @@ def check_target(request: LaunchRequest, environ: Mapping[str, str], python: str
     elif request.no_python:
         _check_program(request.script, environ)
     else:
-        _check_script(request.script, python)
+        _check_script(request.script, environ, python)
 
 
-def _check_script(script: str, python: str) -> None:
+def _advice_on_missing(script: str, environ: Mapping[str, str]) -> str:
+    if os.path.isfile(script.replace(".", os.sep) + ".py"):
+        return " For a module, add --module."
+    if not script.endswith(".py") and shutil.which(script, path=environ.get("PATH")):
+        return f" To run the command of that name, write: dsdebug exec -- {script} ..."
+    return " `dsdebug --help` lists the commands." if script.isalpha() else ""
+
+
+def _check_script(script: str, environ: Mapping[str, str], python: str) -> None:
     if not os.path.exists(script):
-        as_module = script.replace(".", os.sep) + ".py"
-        advice = " For a module, add --module." if os.path.isfile(as_module) else ""
+        advice = _advice_on_missing(script, environ)
         raise UserError(f"the script {script} does not exist{_looked_in(script)}.{advice}")
+    if script.endswith(_SHELL_SUFFIXES):
+        raise UserError(
+            f"{script} is a shell script. If it starts the launcher, run: dsdebug exec -- bash {script}. "
+            "If each rank is to run it, add --no_python."
+        )
     if not os.access(script, os.R_OK):
         raise UserError(f"cannot read the script {script}: permission denied.")
     if os.path.isdir(script):
