@@ -32,7 +32,10 @@ def passes(stack):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(STACKS)}; all if none")
-    stacks = [STACKS[name] for name in parser.parse_args().names or STACKS]
+    names = parser.parse_args().names or list(STACKS)
+    if unknown := [name for name in names if name not in STACKS]:
+        parser.error(f"no stack is named {', '.join(unknown)}. There are: {', '.join(STACKS)}.")
+    stacks = [STACKS[name] for name in names]
     for stack in stacks:
         build(stack)
         subprocess.run([stack.python, "-c", BUILD_OP], env=stack.environ(), check=stack.trains_zero)
