@@ -39,11 +39,11 @@ class Debugger:
         self._stops = Stops(progress, self._emit, self._retrace)
         self._engine = self._stops.engine = Engine(self, settings["options"])
         self._breakpoints = Breakpoints(self._engine)
-        self._tracing = Tracing(self._engine)
+        self._tracing = Tracing(self._engine.tracer)
         self._presenter = Presenter(lambda ranks, request: self.ask("peers", ranks=ranks, request=request))
         self._presentation = Presentation(self._presenter)
         self._nan_watch = NanWatch(self._stop_for_nan, self._say)
-        self._backward_threads = BackwardThreads(self._engine.trace_this_thread)
+        self._backward_threads = BackwardThreads(self._engine.tracer.trace_this_thread)
         self._ledger.check_inspected = self._check_collective
         self._exits = patches.Patch("_sitebuiltins", lambda site: [(site.Quitter, "__call__")], self._exit)
         patches.on_import(_sitebuiltins)
@@ -96,7 +96,7 @@ class Debugger:
         self._retrace()
         self._presentation.close()
         self._engine.close()
-        threads.MainThreadCall(self._engine.restore_displaced_tracer).request()
+        threads.MainThreadCall(self._engine.tracer.restore_displaced).request()
 
     def abandon(self) -> None:
         """In a forked child."""

@@ -263,7 +263,7 @@ class Stops:
         stop.shown.wait(_STAND_IN_SECONDS)
 
     def _stand_in(self, stop: Stop) -> None:
-        self.engine.trace_this_thread(False)
+        self.engine.tracer.trace_this_thread(False)
         self._local.stand_in = stop
         self.engine.suspend(stop.frame)
 

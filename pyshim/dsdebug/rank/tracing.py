@@ -12,8 +12,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from dsdebug.rank import reach
-from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING
+from dsdebug.rank.debugpy_api.tracer import Tracer
 from dsdebug.rank.deepspeed_api.engines import ENGINE, training_methods
 from dsdebug.rank.patches import Patch
 from dsdebug.rank.stacks import is_library
@@ -39,8 +39,8 @@ class _Stretch:
 class Tracing:
     """Any thread may call `update`. The rest runs on the main thread, which alone can set its own tracer."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
         self._sites: set[reach.Site] = set()
         self._files: set[str] = set()
         self._loaded: set[str] = set()
@@ -69,14 +69,14 @@ class Tracing:
         wanted = everywhere or bool(self._sites)
         changed, self._wanted, self._everywhere = wanted != self._wanted, wanted, everywhere
         if USES_MONITORING:
-            self._engine.refresh_monitoring()
+            self._tracer.refresh_monitoring()
             return
         if changed:
-            self._engine.trace_other_threads(wanted)
+            self._tracer.trace_other_threads(wanted)
             self._watch_modules(wanted)
         self._sync_main.request()
         if get_ident() != main_ident() and get_ident() not in hidden_idents:
-            self._engine.trace_this_thread(wanted)  # It has just left a stop.
+            self._tracer.trace_this_thread(wanted)  # It has just left a stop.
 
     def abandon(self) -> None:
         self._watch_modules(False)
@@ -146,7 +146,7 @@ class Tracing:
         traced = self._wanted and (self._everywhere or self._may_reach_breakpoint())
         if traced != self._main_is_traced:
             self._main_is_traced = traced
-            self._engine.trace_this_thread(traced)
+            self._tracer.trace_this_thread(traced)
 
     def _may_reach_breakpoint(self) -> bool:
         if not self._stretches or (stretch := self._stretches[-1]).path in self._files:

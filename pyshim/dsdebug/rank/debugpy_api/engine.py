@@ -8,7 +8,6 @@ import json
 import sys
 import threading
 import time
-from _queue import SimpleQueue  # The program may have a queue.py of its own.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -17,7 +16,6 @@ from types import FrameType
 from typing import Any, Protocol
 
 from dsdebug.job.protocol import CallError, Json
-from dsdebug.rank.debugpy_api.echoes import silence_echoes
 from dsdebug.rank.debugpy_api.loading import (
     USES_MONITORING,
     global_debugger,
@@ -25,8 +23,10 @@ from dsdebug.rank.debugpy_api.loading import (
     monitoring,
     part,
 )
+from dsdebug.rank.debugpy_api.races import mend_races
+from dsdebug.rank.debugpy_api.tracer import Tracer, forget_this_thread, hide_this_thread
 from dsdebug.rank.stacks import outward, traceback_entries
-from dsdebug.rank.threads import hidden_idents, main_ident, start_hidden
+from dsdebug.rank.threads import start_hidden
 
 _STEP_COMMANDS = {"next": "CMD_STEP_OVER", "stepIn": "CMD_STEP_INTO", "stepOut": "CMD_STEP_RETURN"}
 
@@ -41,39 +41,6 @@ class Listener(Protocol):
         """Around the user's expressions."""
 
     def on_event(self, event: str, body: Json) -> None: ...
-
-
-class _Wakeup:
-    """Stands in for an Event. pydevd clears that after it wakes, and so sleeps through the next command."""
-
-    def __init__(self) -> None:
-        self._tokens = SimpleQueue[None]()
-
-    def set(self) -> None:
-        self._tokens.put(None)
-
-    def clear(self) -> None:
-        pass
-
-    def wait(self, _: float) -> None:
-        self._tokens.get()
-
-
-class _Shared(dict[str, Any]):
-    """Unlike a defaultdict, it gives two threads that ask at once the same new value."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._make = make
-
-    def __missing__(self, key: str) -> Any:
-        return self.setdefault(key, self._make())
-
-
-class _Forgiving(dict[int, Any]):
-    """Two stops may share a frame. Each deletes its entry, and a KeyError would end the program."""
-
-    def __delitem__(self, key: int) -> None:
-        self.pop(key, None)
 
 
 class _Serving(threading.local):
@@ -106,18 +73,17 @@ class Engine:
         self._seqs = itertools.count(1)
         self._waiters: dict[int, Callable[[Json], None]] = {}
         self._serving = _Serving()
-        self._displaced = global_debugger()  # A stock one that listens, with no client.
-        self._hide_this_thread()
+        displaced = global_debugger()  # A stock one that listens, with no client.
+        hide_this_thread()
         db = self._db = sys.modules["pydevd"].PyDB()
         import_module("pydevd_tracing").restore_sys_set_trace_func()
         atexit.unregister(sys.modules["pydevd"].stoptrace)  # It would come before a stop at exit.
         db.writer, db.ready_to_run = self, True
         db.mtime = time.monotonic_ns() // 1000 % 2**30  # Its caches outlive it, and go by this number.
-        db._thread_events, db._cmd_queue = _Shared(_Wakeup), _Shared(db._cmd_queue.default_factory)
-        db.suspended_frames_manager._variable_reference_to_frames_tracker = _Forgiving()
+        mend_races(db)
+        self.tracer = Tracer(db, displaced)
         self._take_over(db)
         hide_our_code(db)
-        silence_echoes()
         self._process = part("process_net_command_json").PyDevJsonCommandProcessor(
             import_module("_pydevd_bundle._debug_adapter.pydevd_base_schema").from_json
         )
@@ -126,9 +92,7 @@ class Engine:
         )
         db._clear_caches()
         self._own_calls = _silence_own_calls(listener)
-        if USES_MONITORING:
-            monitoring().start_monitoring(all_threads=True)
-            atexit.register(_stop_watching_calls)
+        self.tracer.start()
 
     def _take_over(self, db: Any) -> None:
         suspend, post = db.do_wait_suspend, db.post_internal_command
@@ -163,25 +127,15 @@ class Engine:
         db.handle_breakpoint_expression = guarded(db.handle_breakpoint_expression)
         db.process_internal_commands = db.send_caught_exception_stack = lambda *_: None
         db.timeout_tracker.call_on_timeout = lambda *_, **__: contextlib.nullcontext()
-        if not USES_MONITORING:
-            db.enable_tracing = lambda tracer=None, **_: sys.settrace(tracer or db.trace_dispatch)
-            if self._displaced is not None:
-                _keep_from_tracing(self._displaced)
-
-    def _hide_this_thread(self) -> None:
-        if threading.get_ident() in hidden_idents:
-            part("daemon_thread").mark_as_pydevd_daemon_thread(_Markable(threading.current_thread()))
-            if USES_MONITORING:
-                monitoring().stop_monitoring(all_threads=False)
 
     def _run_anywhere(self, inspection: _Inspection) -> None:
-        self._hide_this_thread()
+        hide_this_thread()
         try:
             while not inspection.can_be_executed_by("*"):
                 time.sleep(0.05)
             inspection.do_it(self._db)
         finally:
-            _active_threads().pop(threading.get_ident(), None)
+            forget_this_thread()
 
     def add_command(self, command: Any) -> None:
         """pydevd's writer."""
@@ -278,64 +232,16 @@ class Engine:
         # pydevd means to wake the thread itself, but of several it may wake another.
         self._db.get_internal_queue_and_event(self._constants.get_thread_id(thread))[1].set()
         if frame is not None:
-            self._trace_frames(thread, frame)
+            self.tracer.trace_frames(thread, frame)
 
     def pause(self, thread: threading.Thread, frame: FrameType | None) -> None:
         self._db.set_suspend(thread, self._codes.CMD_THREAD_SUSPEND)
-        self._trace_frames(thread, frame)
-
-    def _trace_frames(self, thread: threading.Thread, frame: FrameType | None) -> None:
-        self._db.set_trace_for_frame_and_parents(thread.ident, frame)
-        self.refresh_monitoring()
-
-    def refresh_monitoring(self) -> None:
-        if USES_MONITORING:
-            monitoring().update_monitor_events()
-            monitoring().restart_events()
-
-    def trace_this_thread(self, traced: bool) -> None:
-        if USES_MONITORING:
-            return
-        if traced:
-            self._db.set_trace_for_frame_and_parents(threading.get_ident(), sys._getframe())
-        sys.settrace(self._db.trace_dispatch if traced else None)
-
-    def trace_other_threads(self, traced: bool) -> None:
-        """Threads that exist already need debugpy's native helper, which it has for x86 alone."""
-        threading.settrace(self._db.trace_dispatch if traced else None)
-        frames = sys._current_frames()
-        pydevds = {
-            ident
-            for ident, thread in _active_threads().copy().items()
-            if hasattr(thread, "pydev_do_not_trace")
-        }
-        others = frames.keys() - hidden_idents - pydevds - {main_ident(), threading.get_ident()}
-        tracer = self._db.trace_dispatch if traced else _stop_tracing
-        if others:
-            import_module("pydevd_tracing").set_trace_to_threads(tracer, list(others))
-        if not traced:
-            for ident in others:
-                for frame in outward(frames[ident]):
-                    frame.f_trace = _stop_tracing
+        self.tracer.trace_frames(thread, frame)
 
     def close(self) -> None:
-        atexit.unregister(_stop_watching_calls)
         vars(sys.modules["debugpy"]).update(self._own_calls)
         self._db.pydb_disposed = True
-        _keep_from_tracing(self._db)
-        self._constants.set_global_debugger(self._displaced)
-        if self._displaced is None:
-            if USES_MONITORING:
-                monitoring().stop_monitoring(all_threads=True)
-        else:
-            vars(self._displaced).pop("enable_tracing", None)
-            self._displaced._clear_caches()
-            self._displaced.patch_threads()
-
-    def restore_displaced_tracer(self) -> None:
-        """On the main thread."""
-        if self._displaced is not None and not USES_MONITORING:
-            sys.settrace(self._displaced.trace_dispatch)
+        self.tracer.close()
 
 
 def _silence_own_calls(listener: Listener) -> dict[str, Any]:
@@ -352,35 +258,3 @@ def _silence_own_calls(listener: Listener) -> dict[str, Any]:
     replaced = {name: public[name] for name in ("listen", "connect", "wait_for_client")}
     public.update(dict.fromkeys(replaced, skip))
     return replaced
-
-
-def _stop_watching_calls() -> None:
-    """Finalizers run after pydevd's modules are torn down, where its callbacks would print tracebacks."""
-    tools = vars(sys)["monitoring"]
-    if tools.get_tool(tools.DEBUGGER_ID):
-        tools.set_events(tools.DEBUGGER_ID, 0)
-
-
-def _keep_from_tracing(debugger: Any) -> None:
-    """Frames that it once traced still call it, and it would take their thread back."""
-    debugger.enable_tracing = lambda *_, **__: None
-
-
-def _active_threads() -> dict[int, threading.Thread]:
-    active: dict[int, threading.Thread] = vars(threading)["_active"]
-    return active
-
-
-def _stop_tracing(*_: object) -> None:
-    sys.settrace(None)
-
-
-class _Markable:
-    """Passes pydevd's marks on to a thread, but for `daemon`, which a running thread refuses."""
-
-    def __init__(self, thread: threading.Thread) -> None:
-        vars(self)["thread"] = thread
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name != "daemon":
-            setattr(vars(self)["thread"], name, value)

@@ -1,0 +1,43 @@
+"""Replaces the parts of pydevd that fail when several threads stop, or requests follow each other closely."""
+
+from _queue import SimpleQueue  # The program may have a queue.py of its own.
+from collections.abc import Callable
+from typing import Any
+
+
+def mend_races(db: Any) -> None:
+    db._thread_events, db._cmd_queue = _Shared(_Wakeup), _Shared(db._cmd_queue.default_factory)
+    db.suspended_frames_manager._variable_reference_to_frames_tracker = _Forgiving()
+
+
+class _Wakeup:
+    """Stands in for an Event. pydevd clears that after it wakes, and so sleeps through the next command."""
+
+    def __init__(self) -> None:
+        self._tokens = SimpleQueue[None]()
+
+    def set(self) -> None:
+        self._tokens.put(None)
+
+    def clear(self) -> None:
+        pass
+
+    def wait(self, _: float) -> None:
+        self._tokens.get()
+
+
+class _Shared(dict[str, Any]):
+    """Unlike a defaultdict, it gives two threads that ask at once the same new value."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: str) -> Any:
+        return self.setdefault(key, self._make())
+
+
+class _Forgiving(dict[int, Any]):
+    """Two stops may share a frame. Each deletes its entry, and a KeyError would end the program."""
+
+    def __delitem__(self, key: int) -> None:
+        self.pop(key, None)
