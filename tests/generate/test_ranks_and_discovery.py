@@ -38,6 +38,7 @@ def test_discovery_finds_launch_scripts_and_skips_environments(tmp_path):
     files = {
         "z.sh": 'cmd="torchrun t.py"\r\n',
         "a b/é.slurm": "srun python t.py",
+        "a b/pl.sh": "python t.py --strategy deepspeed_stage_2",
         "setup.sh": "pip install deepspeed torch\n# deepspeed t.py\n",
         "env/pyvenv.cfg": "",
         **dict.fromkeys(["env/bin/x.sh", "node_modules/x.sh", ".git/x.sh", "notes.txt"], launch),
@@ -46,4 +47,4 @@ def test_discovery_finds_launch_scripts_and_skips_environments(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert launch_scripts(tmp_path) == [tmp_path / "z.sh", tmp_path / "a b/é.slurm"]
+    assert launch_scripts(tmp_path) == [tmp_path / name for name in ("z.sh", "a b/pl.sh", "a b/é.slurm")]

@@ -117,6 +117,7 @@ def test_the_folder_is_the_one_in_which_the_program_exists(generated, tmp_path):
         ("deepspeed --module pkg.fit --deepspeed_config=z.json", "/a"),
         ("source common.sh; deepspeed --module pkg.fit $LR", "/a/b"),
         ("cd ../..; llamafactory-cli train --deepspeed made/later.json", ""),
+        ("srun bash -c 'torchrun -m pkg.fit --deepspeed z.json --lr 1'", "/a"),
         ("deepspeed top.py --deepspeed ../z.json", ""),
         ("deepspeed --module pkg.fit --deepspeed absent.json", ""),
     ],
@@ -127,6 +128,11 @@ def test_with_no_program_file_the_folder_follows_from_the_other_files(generated,
         (tmp_path / name).write_text("LR=1")
     result = generated(text, name="a/b/run.sh")
     assert (launches(result)[0]["cwd"], asked(result)) == ("${workspaceFolder}" + folder, [])
+
+
+def test_a_check_that_the_shell_is_bash_asks_for_nothing(generated):
+    result = generated('if [ -z "$BASH_VERSION" ]; then exit 1; fi; deepspeed t.py')
+    assert (len(launches(result)), asked(result)) == (1, [])
 
 
 def test_slurm_s_job_id_comes_from_the_environment(generated):

@@ -74,6 +74,7 @@ NOT_KNOWN = [
     "echo '-2^2' | bc",
     "echo '1 << 2' | bc",
     "id -u",
+    "seq 10000 65535 | shuf | head -n 1",
 ]
 
 

@@ -21,7 +21,7 @@ _SKIPPED = re.compile(
 _ENVIRONMENT_MARKS = frozenset({"pyvenv.cfg", "conda-meta"})
 _LAUNCHER = re.compile(
     rb"(?<![\w.-])(?:deepspeed|torchrun|srun|accelerate[ -]launch|torch\.distributed\.(?:run|launch))"
-    rb"(?=[\s\"']|$)|--deepspeed\b"
+    rb"(?=[\s\"']|$)|--deepspeed\b|\bdeepspeed_stage_"
 )
 _NOT_A_LAUNCH = re.compile(rb"(?m)(?:^(?:\xef\xbb\xbf)?|\s)#.*|\b(?:pip3?|conda) +(?:un)?install\b.*")
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 from dsdebug.configs.preparation import CONFIG_ENDINGS
@@ -34,12 +35,20 @@ def _files_needed(context: Context) -> list[str]:
     """The surest sign first: the program, then a file that could not be sourced, then config files."""
     calls = [event for event in context.events if isinstance(event, Call)]
     sourced = [(call.cwd, call.argv[1]) for call in calls if call.argv[0] == "source" and call.argv[1:]]
-    words = [(call.cwd, word.rpartition("=")[2]) for call in launches_in(context)[:1] for word in call.argv]
+    words = [
+        (call.cwd, word.rpartition("=")[2]) for call in launches_in(context)[:1] for word in _words(call)
+    ]
     programs = [(cwd, word) for cwd, word in words if word.endswith(".py")][:1]
     others = [*sourced, *((cwd, word) for cwd, word in words if word.endswith(CONFIG_ENDINGS))]
     relative = [(cwd, word) for cwd, word in others if not os.path.isabs(word)]
     paths = [os.path.join(cwd, word) for cwd, word in (*programs, *relative)]
     return [path for path in paths if is_known(path) and os.path.normpath(path) not in context.files]
+
+
+def _words(call: Call) -> list[str]:
+    """With those of a command that it holds, as `srun bash -c '...'` does."""
+    inner = [word for flag, text in pairwise(call.argv) if flag == "-c" for word in text.split()]
+    return [*inner, *call.argv]
 
 
 def _launches_outside(context: Context, workspace: Path) -> bool:

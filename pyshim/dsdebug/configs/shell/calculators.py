@@ -10,7 +10,7 @@ from typing import Any
 
 from dsdebug.configs.shell.arithmetic import calculate
 from dsdebug.configs.shell.invocation import Invocation, NotKnownError, Result, require
-from dsdebug.configs.shell.limits import check_text, check_words
+from dsdebug.configs.shell.limits import MAX_WORDS, check_text
 
 MAX_SUM = 400  # characters
 _MAX_DIGITS = 60  # bc breaks a longer line
@@ -43,8 +43,7 @@ def seq(call: Invocation) -> str:
     require(len(arguments) in (1, 2, 3) and all(map(_INTEGER.fullmatch, arguments)))
     *start, last = map(int, arguments)
     first, step = [*start, 1, 1][:2]
-    require(step)
-    check_words((last - first) // step)
+    require(step and (last - first) // step <= MAX_WORDS)  # as when it lists all ports to pick one
     numbers = range(first, last + (1 if step > 0 else -1), step)
     check_text(len(numbers) * len(separator))
     return separator.join(map(str, numbers)) + "\n" * bool(numbers)

@@ -118,6 +118,10 @@ class Context:
             return self.unknowns.mark(Unknown("inherited", name))
         if name in _CHANGING:
             return self.unknowns.mark(Unknown("computed", name, f"the value of ${name}"))
+        if name == "BASH_VERSION":  # never empty, which is what scripts test
+            return (
+                self.unknowns.mark(Unknown("computed", name, "bash's version, up to -release")) + "-release"
+            )
         if name in self.setting.required:
             return self.missing(name)
         return {"PWD": self.state.cwd, "BASH_SOURCE": self.state.file, "IFS": " \t\n"}.get(name)
