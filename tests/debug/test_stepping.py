@@ -1,10 +1,12 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from support.dap import RefusedError
 from support.jobs import line_of
+from support.waiting import eventually
 
 SPLIT = """
     import os
@@ -82,9 +84,9 @@ def test_continue_during_a_step_leaves_no_stop_behind(debug, tmp_path):
     assert len(session.events("stopped")) == 1
 
 
-def pause_in_c(debug, tmp_path):
+def pause_in_c(debug, tmp_path, source=SLEEPS):
     os.mkfifo(tmp_path / "gate")
-    session = debug(SLEEPS)
+    session = debug(source)
     session.wait_until_running_at("@read", "@read")
     session.move("pause", 1)
     assert session.locations(2) == {0: "@read", 1: "@read"}
@@ -114,7 +116,32 @@ def test_a_rank_paused_in_c_stops_for_real_when_it_comes_out(debug, tmp_path):
 def test_a_rank_paused_in_c_can_be_stepped(debug, tmp_path):
     session = pause_in_c(debug, tmp_path)
     session.move("next")
+    session.break_at(session.script)  # Answered by the ranks, so they have seen the step.
     (tmp_path / "gate").write_text("xx")
+    assert session.locations(2) == {0: "@woke", 1: "@woke"}
+
+
+def test_a_step_that_reaches_a_rank_after_it_came_out_of_c_takes_it_no_further(debug, tmp_path):
+    notes_true_stop = """
+    import os, sys, threading, time, traceback
+
+    def watch(main=threading.get_ident()):
+        while "do_wait_suspend" not in str(traceback.extract_stack(sys._current_frames()[main])):
+            time.sleep(0.01)
+        open("stopped" + os.environ["RANK"], "w").close()
+
+    threading.Thread(target=watch, daemon=True).start()
+    """
+    session = pause_in_c(debug, tmp_path, notes_true_stop + SLEEPS)
+    supervisor = psutil.Process(int(session.evaluate("os.getppid()")))
+    supervisor.suspend()
+    try:
+        eventually(lambda: supervisor.status() == psutil.STATUS_STOPPED)
+        session.move("next")
+        (tmp_path / "gate").write_text("xx")
+        eventually(lambda: len(list(tmp_path.glob("stopped*"))) == 2)
+    finally:
+        supervisor.resume()
     assert session.locations(2) == {0: "@woke", 1: "@woke"}
 
 

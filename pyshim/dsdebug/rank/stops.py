@@ -160,6 +160,9 @@ class Stops:
             stop = self._stops.get(key)
             if stop and not stop.soft and stop.id != seen:
                 return
+            if stop and not stop.frozen and stop.id != seen and how in ("next", "stepIn") and not depth:
+                self._renew(stop, move)  # It has come out of the call that it was shown in, to its next line.
+                return
             thread, _ = self._armed.pop(key, (None, None))
             frame = None
             if stop and stop.frozen:
@@ -179,6 +182,12 @@ class Stops:
         self._retrace()
         if stop and stop.frozen:
             self.thaw()
+
+    def _renew(self, stop: Stop, move: int) -> None:
+        """It crossed with this move, so the adapter took it for outdated."""
+        stop.move = move
+        if stop.account:
+            self._emit("stopped", {**stop.account, "move": move})
 
     def _disarm_at_end(self, key: int, armed: tuple[threading.Thread, Json]) -> None:
         """A step past a thread's last line never stops, and would keep the whole process traced."""
@@ -202,9 +211,7 @@ class Stops:
         with self._lock:
             self._moves[MAIN] = move
             if (stop := self._stops.get(MAIN)) and stop.soft:
-                stop.move = move
-                if stop.account:  # It crossed with this pause, so the adapter took it for outdated.
-                    self._emit("stopped", {**stop.account, "move": move})
+                self._renew(stop, move)
             if stop and not stop.frozen:
                 return
             self._armed[MAIN] = (threading.main_thread(), {"reason": "pause"})
