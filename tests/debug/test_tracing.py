@@ -1,7 +1,10 @@
 """The tracer is off wherever no stop needs it, and that never costs a stop."""
 
+import sys
+
 import pytest
 
+from dsdebug.rank.tracing import Tracing
 from support.jobs import IS_BEFORE_312
 
 IS_TRACED = "bool(sys.gettrace() or (hasattr(sys, 'monitoring') and sys.monitoring.get_events(0)))"
@@ -185,6 +188,28 @@ def test_a_breakpoint_added_in_a_loop_that_an_import_is_running_hits(editor, wri
     assert session.locations(1) == {0: "@loop"}
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring is not set by each thread")
+def test_a_pause_that_comes_while_the_tracer_is_being_turned_off_keeps_it_on():
+    class Tracer:
+        is_on = False
+
+        def trace_other_threads(self, traced):
+            pass
+
+        def trace_this_thread(self, traced):
+            if not traced:
+                tracing.update(everywhere=True)  # As a pending call does, between any two lines.
+            self.is_on = traced
+
+    tracing = Tracing(tracer := Tracer())
+    try:
+        tracing.update(everywhere=True)
+        tracing.update(everywhere=False)
+    finally:
+        tracing.abandon()
+    assert tracer.is_on
+
+
 @pytest.mark.deepspeed
 def test_the_engine_runs_untraced_only_while_no_breakpoint_is_in_its_reach(debug):
     source = """
@@ -193,15 +218,18 @@ def test_the_engine_runs_untraced_only_while_no_breakpoint_is_in_its_reach(debug
 
         class Model(torch.nn.Linear):
             def forward(self, inputs):
-                seen.append(bool(sys.gettrace()))
+                seen.append((bool(sys.gettrace()), unused.__code__.co_filename == __file__))
                 return super().forward(inputs).sum()  # @forward
+
+        def unused():
+            pass  # @unused
 
         def main():
             model = Model(2, 2)
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             config = {"train_batch_size": 1}
             engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-            for step in range(3):
+            for step in range(4):
                 loss = engine(torch.ones(2))  # @call
                 engine.backward(loss)
                 engine.step()  # @step
@@ -211,7 +239,11 @@ def test_the_engine_runs_untraced_only_while_no_breakpoint_is_in_its_reach(debug
     """
     session = debug(source, ranks=1, break_at="@step")
     assert session.locations(1) == {0: "@step"}
-    assert session.evaluate("seen") == "[False]"
+    assert session.evaluate("seen") == "[(False, True)]"
+    session.break_at(session.script, "@step", "@unused")
+    session.resume()
+    session.wait_for_stops(1)
+    assert session.evaluate("seen[1][1]") == "True"  # torch.compile would read its code.
     session.break_at(session.script, "@forward")
     session.resume()
     assert session.locations(1) == {0: "@forward"}

@@ -3,7 +3,6 @@
 import builtins
 import runpy
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import _bootstrap_external
@@ -14,7 +13,7 @@ from typing import Any
 from dsdebug.rank import reach
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING
 from dsdebug.rank.debugpy_api.tracer import Tracer
-from dsdebug.rank.deepspeed_api.engines import ENGINE, training_methods
+from dsdebug.rank.deepspeed_api.engines import ENGINE, forward_method, training_methods
 from dsdebug.rank.patches import Patch
 from dsdebug.rank.stacks import is_library
 from dsdebug.rank.threads import MainThreadCall, hidden_idents, main_ident
@@ -47,10 +46,13 @@ class Tracing:
         self._everywhere = False
         self._wanted = False
         self._main_is_traced = False
+        self._is_stale = self._is_syncing = False
         self._stretches: list[_Stretch] = []
         self._tripwires = Tripwires(self._on_trip)
         self._long_calls = (
-            Patch(ENGINE, training_methods, self._run_engine_call),
+            Patch(ENGINE, training_methods, partial(self._run_call, True)),
+            # torch.compile reads the code of what a forward pass calls, and must not meet a stub.
+            Patch(ENGINE, forward_method, partial(self._run_call, False)),
             Patch(MODELS, model_loader, self._load_model),
         )
         self._sync_main = MainThreadCall(self._sync)
@@ -105,20 +107,17 @@ class Tracing:
             else:
                 vars(runner).pop("exec", None)
 
-    def _run_engine_call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # torch.compile reads the code of what a forward pass calls, and must not meet a stub.
-        return self._run(partial(original, *args, **kwargs), may_be_wired=original.__name__ != "forward")
-
     def _load_model(self, original: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        load = partial(original, kind, *args, **kwargs)
-        return self._run(load, may_be_wired=True) if is_installed_model(kind) else load()
+        if is_installed_model(kind):
+            return self._run_call(True, original, kind, *args, **kwargs)
+        return original(kind, *args, **kwargs)
 
-    def _run(self, call: Callable[[], Any], *, may_be_wired: bool) -> Any:
+    def _run_call(self, may_be_wired: bool, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if get_ident() != main_ident():
-            return call()
+            return original(*args, **kwargs)
         self._enter(_Stretch("", sys._getframe(1), may_be_wired))
         try:
-            return call()
+            return original(*args, **kwargs)
         finally:
             self._leave()
 
@@ -143,10 +142,17 @@ class Tracing:
             stretch.may_reach = None
 
     def _sync(self) -> None:
-        traced = self._wanted and (self._everywhere or self._may_reach_breakpoint())
-        if traced != self._main_is_traced:
-            self._main_is_traced = traced
-            self._tracer.trace_this_thread(traced)
+        """Another thread's request may run it in the middle of itself. The outer run then starts again."""
+        self._is_stale = True
+        while self._is_stale and not self._is_syncing:
+            try:
+                self._is_syncing, self._is_stale = True, False
+                traced = self._wanted and (self._everywhere or self._may_reach_breakpoint())
+                if traced != self._main_is_traced:
+                    self._main_is_traced = traced
+                    self._tracer.trace_this_thread(traced)
+            finally:
+                self._is_syncing = False
 
     def _may_reach_breakpoint(self) -> bool:
         if not self._stretches or (stretch := self._stretches[-1]).path in self._files:

@@ -44,9 +44,13 @@ def _describe(model: Any, config: Json) -> Json:
     }
 
 
+def forward_method(module: Any) -> list[tuple[Any, str]]:
+    return [(module.DeepSpeedEngine, "forward")]
+
+
 def training_methods(module: Any) -> list[tuple[Any, str]]:
-    """Where nearly all of a job's Python runs."""
-    return [(module.DeepSpeedEngine, name) for name in ("__init__", "forward", "backward", "step")]
+    """With the forward pass, where nearly all of a job's Python runs."""
+    return [(module.DeepSpeedEngine, name) for name in ("__init__", "backward", "step")]
 
 
 def numbered_engines() -> dict[int, Any]:
