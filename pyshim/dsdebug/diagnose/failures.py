@@ -163,7 +163,7 @@ _ROWS = (
             Sign(r"DeepSpeed ops were compiled and installed with a different version"),
             Sign(
                 r"(?:GLIBCXX|CXXABI)_[\d.]+' not found \(required by "
-                r"\S*(?:extensions|deepspeed/ops)/\S*?(?P<op>\w+)(?:\.cpython\S*)?\.so\)",
+                r"\S{0,300}(?:extensions|deepspeed/ops)\S{0,80}/(?P<op>\w+)[\w.-]{0,40}\.so\)",
                 summary="{op} was compiled, but needs a newer libstdc++ than the one that Python has loaded.",
                 advice=(
                     "update the one that the message names (`conda install -c conda-forge libstdcxx-ng`), or "

@@ -223,7 +223,7 @@ class LogReader:
 
     @_on(
         "(): |double free|denied (|Host key|ssh: |command not|t open file",
-        r"(?:free|[mcre]+alloc|munmap_chunk)\(\): \w|double free or corruption|Permission denied \(\w"
+        r"(?:free|alloc|munmap_chunk)\(\): \w|double free or corruption|Permission denied \(\w"
         r"|Host key verification failed|ssh: (?:connect to host|Could not resolve)|: command not found"
         r"|: can't open file ",
     )
