@@ -1,9 +1,8 @@
 """Our debugger in one process, from attach to detach: it answers the adapter's calls."""
 
 import _sitebuiltins
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -15,6 +14,7 @@ from dsdebug.rank.collectives import Channel
 from dsdebug.rank.debugpy_api.engine import Engine
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING
 from dsdebug.rank.debugpy_api.presentation import Presentation
+from dsdebug.rank.interrupts import Interrupts
 from dsdebug.rank.link import Link
 from dsdebug.rank.progress import Progress
 from dsdebug.rank.stops import Stops, on_entry
@@ -34,8 +34,7 @@ class Debugger:
         self._ledger = progress.ledger
         self._anywhere = self._has_sites = False
         self._retracing = threading.RLock()
-        self._interrupting = threading.Lock()
-        self._interrupted: set[int] = set()
+        self._interrupts = Interrupts()
         self._stops = Stops(progress, self._emit, self._retrace)
         self._engine = self._stops.engine = Engine(self, settings["options"])
         self._breakpoints = Breakpoints(self._engine)
@@ -109,18 +108,12 @@ class Debugger:
     def suspending(self, frame: FrameType, is_stepping: bool) -> AbstractContextManager[bool]:
         return self._stops.suspending(frame, is_stepping)
 
-    @contextlib.contextmanager
-    def inspecting(self) -> Iterator[None]:
-        ident = threading.get_ident()
-        self._ledger.inspecting.add(ident)
+    def inspect(self, expression: Callable[[], Any]) -> Any:
+        self._ledger.inspecting.add(ident := threading.get_ident())
         try:
-            yield
+            return self._interrupts.run(expression)
         finally:
-            with self._interrupting:
-                self._ledger.inspecting.discard(ident)
-                if ident in self._interrupted:
-                    self._interrupted.discard(ident)
-                    threads.interrupt(ident, None)
+            self._ledger.inspecting.discard(ident)
             self._presenter.end_request()
 
     def on_event(self, event: str, body: Json) -> None:
@@ -157,12 +150,7 @@ class Debugger:
 
     def _cancel(self, thread: int | None) -> None:
         """Interrupts the expression that a thread runs, or with None those of all threads."""
-        with self._interrupting:
-            only = None if thread is None else self._stops.get(thread).thread.ident
-            for ident in self._ledger.inspecting.copy():
-                if only in (None, ident):
-                    self._interrupted.add(ident)
-                    threads.interrupt(ident, KeyboardInterrupt)
+        self._interrupts.interrupt(None if thread is None else self._stops.get(thread).thread.ident)
 
     def _exit(self, original: Any, quitter: object, /, code: object = None) -> None:
         """`exit()` and `quit()` close stdin before they raise, but the program outlives an expression."""

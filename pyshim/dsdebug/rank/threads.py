@@ -4,7 +4,6 @@ import _thread
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any
 
 hidden_idents: set[int] = set()
 _ALL_SIGNALS = signal.valid_signals()
@@ -32,37 +31,32 @@ def main_ident() -> int:
 
 
 class MainThreadCall:
-    """Runs a function on the main thread before its next line, with no signal that could break a call."""
+    """Runs a function on the main thread before its next line, with no signal that could break a call.
+
+    The interpreter is asked for this object's truth. A ctypes callback would swallow an exception that
+    arrives meanwhile, such as Ctrl-C's.
+    """
 
     def __init__(self, function: Callable[[], None]) -> None:
-        import ctypes
-
         self._function = function
         self._queued = False
-        self._add_pending_call = ctypes.PyDLL(None).Py_AddPendingCall
-        self._callback = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._run)
-        _kept_alive.append(self._callback)
+        _kept_alive.append(self)
 
     def request(self) -> None:
+        import ctypes
+
         if _thread.get_ident() == main_ident():
-            self._function()
+            bool(self)
         elif not self._queued:
-            self._queued = True
-            if self._add_pending_call(self._callback, None) != 0:
+            self._queued, python = True, ctypes.pythonapi
+            if python.Py_AddPendingCall(python.PyObject_IsTrue, ctypes.py_object(self)) != 0:
                 self._queued = False
 
-    def _run(self, _: object) -> int:
+    def __bool__(self) -> bool:
         self._queued = False
         self._function()
-        return 0
+        return False
 
 
 # The interpreter may call one long after its owner has gone.
-_kept_alive: list[Any] = []
-
-
-def interrupt(ident: int, error: type[BaseException] | None) -> None:
-    """Raises `error` in a thread when it next runs Python; None takes that back."""
-    import ctypes
-
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), error and ctypes.py_object(error))
+_kept_alive: list[MainThreadCall] = []

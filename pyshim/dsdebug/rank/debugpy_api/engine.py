@@ -37,8 +37,8 @@ class Listener(Protocol):
     def suspending(self, frame: FrameType, is_stepping: bool) -> AbstractContextManager[bool]:
         """Around a thread's stay in the debugger. It yields False to let the thread run on instead."""
 
-    def inspecting(self) -> AbstractContextManager[None]:
-        """Around the user's expressions."""
+    def inspect(self, expression: Callable[[], Any]) -> Any:
+        """Runs an expression of the user's. None if it was interrupted."""
 
     def on_event(self, event: str, body: Json) -> None: ...
 
@@ -55,9 +55,13 @@ class _Inspection:
         self.can_be_executed_by = command.can_be_executed_by
 
     def do_it(self, debugger: Any) -> None:
+        def complete() -> bool:
+            self._command.do_it(debugger)
+            return True
+
         try:
-            with self._listener.inspecting():
-                self._command.do_it(debugger)
+            if not self._listener.inspect(complete):
+                self._refuse("the expression was interrupted.")
         except BaseException as error:  # pydevd leaves the request unanswered, as after `exit()`.
             self._refuse(f"the expression raised {error!r}. The program is where it was.")
 
@@ -116,11 +120,7 @@ class Engine:
                 post(inspection, thread_id)
 
         def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-            def run(*args: Any) -> Any:
-                with self._listener.inspecting():
-                    return function(*args)
-
-            return run
+            return lambda *args: self._listener.inspect(partial(function, *args))
 
         db.do_wait_suspend, db.post_internal_command = do_wait_suspend, post_internal_command
         db.handle_breakpoint_condition = guarded(db.handle_breakpoint_condition)
