@@ -42,7 +42,7 @@ def test_ranks_that_were_not_chosen_run_untraced_until_they_are_added(job, train
     session = attach(editor, training, ranks="1")
     assert session.locations(1) == {1: "@step"}
     training.goes_on(0)
-    assert training.noted("traced", 0) == "False"
+    assert training.noted("traces", 0) == "[]"
     session.request("dsdebug/addRanks", ranks="0")
     assert session.locations(2) == {0: "@step", 1: "@step"}
     session.request("disconnect")

@@ -37,8 +37,8 @@ NOTES_TRACER = """
 import threading
 def look(step):
     tools = hasattr(sys, "monitoring") and any(map(sys.monitoring.get_events, range(6)))
-    note("traced", bool(sys.gettrace() or sys.getprofile() or threading.gettrace() or tools))
-    note("threads", len(threading.enumerate()))
+    tracer = sys.gettrace() or sys.getprofile() or threading.gettrace() or tools
+    note("traces", [*filter(None, [tracer]), *threading.enumerate()[1:]])
 """
 # Starts two ranks as the simplest of launchers does.
 TWO_RANKS = f'for r in 0 1; do RANK=$r WORLD_SIZE=2 "{PYTHON}" train.py & done; wait'
@@ -69,9 +69,11 @@ class Training:
     def runs_untraced(self):
         """For a script that calls `look` of NOTES_TRACER at each step."""
         self.goes_on()
-        seen = {"traced": "False", "threads": "1"}
-        for rank in (0, 1):
-            eventually(lambda rank=rank: {name: self.noted(name, rank) for name in seen} == seen)
+
+        def traces():
+            return [self.noted("traces", rank) for rank in (0, 1)]
+
+        eventually(lambda: traces() == ["[]", "[]"], explain=traces)
 
     def stop(self):
         (self.folder / "stop").touch()
