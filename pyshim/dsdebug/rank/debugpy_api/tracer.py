@@ -18,12 +18,19 @@ class Tracer:
         """`displaced` is a stock debugger that gets the process back at `close`, or None."""
         self._db = db
         self._displaced = displaced
+        self._main_is_traced = self._others_are_traced = False
         if USES_MONITORING:
             silence_echoes()
         else:
-            db.enable_tracing = lambda tracer=None, **_: sys.settrace(tracer or db.trace_dispatch)
+            db.enable_tracing = self._swap_tracer
             if displaced is not None:
                 _keep_from_tracing(displaced)
+
+    def _swap_tracer(self, tracer: Any = None, **_: object) -> None:
+        """pydevd gives each thread a tracer of its own. We may turn tracing off while it does."""
+        sys.settrace(tracer or self._db.trace_dispatch)
+        if not (self._main_is_traced if threading.get_ident() == main_ident() else self._others_are_traced):
+            sys.settrace(None)
 
     def start(self) -> None:
         if USES_MONITORING:
@@ -42,12 +49,15 @@ class Tracer:
     def trace_this_thread(self, traced: bool) -> None:
         if USES_MONITORING:
             return
+        if threading.get_ident() == main_ident():
+            self._main_is_traced = traced
         if traced:
             self._db.set_trace_for_frame_and_parents(threading.get_ident(), sys._getframe())
         sys.settrace(self._db.trace_dispatch if traced else None)
 
     def trace_other_threads(self, traced: bool) -> None:
         """Threads that exist already need debugpy's native helper, which it has for x86 alone."""
+        self._others_are_traced = traced
         threading.settrace(self._db.trace_dispatch if traced else None)
         frames = sys._current_frames()
         pydevds = {
