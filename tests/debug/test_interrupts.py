@@ -3,7 +3,7 @@
 from support.waiting import eventually
 
 SCRIPT = """
-    import os, time
+    import os, sys, time
 
     def linger():
         open("lingering", "w").close()
@@ -16,7 +16,7 @@ SCRIPT = """
     step()
     while not step():
         time.sleep(0.01)
-    print("trained")
+    print("trained", sys.gettrace())
 """
 
 
@@ -42,5 +42,5 @@ def test_leaving_while_a_condition_runs_raises_nothing_in_the_program(terminal, 
     eventually((tmp_path / "lingering").exists)
     session.request("disconnect")
     (tmp_path / "done").touch()
-    assert (job.wait().status, job.stdout) == (0, "trained\n")
+    assert (job.wait().status, job.stdout) == (0, "trained None\n")
     assert "Traceback" not in job.stderr

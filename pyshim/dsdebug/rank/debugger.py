@@ -34,7 +34,8 @@ class Debugger:
         self._ledger = progress.ledger
         self._anywhere = self._has_sites = False
         self._retracing = threading.RLock()
-        self._interrupts = Interrupts()
+        # An interrupt may hit our own call to the main thread, which then has to be made again.
+        self._interrupts = Interrupts(after_interrupt=self._retrace)
         self._stops = Stops(progress, self._emit, self._retrace)
         self._engine = self._stops.engine = Engine(self, settings["options"])
         self._breakpoints = Breakpoints(self._engine)
@@ -86,7 +87,7 @@ class Debugger:
             self._engine.suspend_after(error)
 
     def close(self) -> None:
-        self._cancel(None)
+        self._interrupts.close()
         self._anywhere = self._has_sites = False
         self._tracing.set_breakpoints(set())
         self._nan_watch.want(False)
@@ -148,9 +149,8 @@ class Debugger:
                 arguments = {**arguments, "threadId": stop.engine_thread}
         self._engine.start_request(command, arguments, answer)
 
-    def _cancel(self, thread: int | None) -> None:
-        """Interrupts the expression that a thread runs, or with None those of all threads."""
-        self._interrupts.interrupt(None if thread is None else self._stops.get(thread).thread.ident)
+    def _cancel(self, thread: int) -> None:
+        self._interrupts.interrupt(self._stops.get(thread).thread.ident)
 
     def _exit(self, original: Any, quitter: object, /, code: object = None) -> None:
         """`exit()` and `quit()` close stdin before they raise, but the program outlives an expression."""

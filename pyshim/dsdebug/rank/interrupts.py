@@ -15,22 +15,33 @@ class Interrupted(KeyboardInterrupt):
 class Interrupts:
     """Any thread may call it. `_lock` makes sure that a piece of work gets one exception at most."""
 
-    def __init__(self) -> None:
+    def __init__(self, after_interrupt: Callable[[], None]) -> None:
+        self._after_interrupt = after_interrupt
+        self._is_closed = False
         self._lock = threading.Lock()
         self._open: set[int] = set()
 
     def run(self, work: Callable[[], _Result]) -> _Result | None:
         """None if the work was interrupted."""
         ident = threading.get_ident()
+        result, was_spared = None, False
         with contextlib.suppress(Interrupted):
             try:
                 self._open.add(ident)
-                return work()
+                result = None if self._is_closed else work()
             finally:
                 with self._lock:
+                    was_spared = ident in self._open
                     self._open.discard(ident)
                 _take_delivery()
-        return None
+        if not was_spared:
+            self._after_interrupt()
+        return result
+
+    def close(self) -> None:
+        """Work that is still queued never starts."""
+        self._is_closed = True
+        self.interrupt(None)
 
     def interrupt(self, only: int | None) -> None:
         """One thread's work, or with None that of all."""
