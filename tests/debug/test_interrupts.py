@@ -20,12 +20,14 @@ SCRIPT = """
 """
 
 
-def test_breakpoints_still_work_after_a_cancelled_expression(debug, tmp_path):
+def test_breakpoints_still_work_after_cancelled_expressions(debug, tmp_path):
     session = debug(SCRIPT, ranks=1, break_at="@step")
     session.wait_for_stops(1)
-    seq = session.send("evaluate", expression="linger()", frameId=session.frames(0)[0]["id"], context="repl")
+    frame = session.frames(0)[0]["id"]
+    running, queued = (session.send("evaluate", expression="linger()", frameId=frame) for _ in range(2))
     eventually((tmp_path / "lingering").exists)
-    session.request("cancel", requestId=seq)
+    for seq in (queued, running):
+        session.request("cancel", requestId=seq)
     assert session.evaluate("1 + 1") == "2"
     session.resume()
     session.wait_for_event("stopped", 2)

@@ -150,7 +150,9 @@ class Debugger:
         self._engine.start_request(command, arguments, answer)
 
     def _cancel(self, thread: int) -> None:
-        self._interrupts.interrupt(self._stops.get(thread).thread.ident)
+        stopped = self._stops.get(thread).thread
+        self._engine.cancel_queued(stopped)
+        self._interrupts.interrupt(stopped.ident)
 
     def _exit(self, original: Any, quitter: object, /, code: object = None) -> None:
         """`exit()` and `quit()` close stdin before they raise, but the program outlives an expression."""

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 hidden_idents: set[int] = set()
+known_threads: dict[int, threading.Thread] = vars(threading)["_active"]
 _ALL_SIGNALS = signal.valid_signals()
 
 
@@ -18,6 +19,9 @@ def start_hidden(work: Callable[[], object]) -> None:
             work()
         finally:
             hidden_idents.discard(ident)
+            known_threads.pop(
+                ident, None
+            )  # pydevd has `threading` make a record of each thread that it sees.
 
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
     try:

@@ -14,6 +14,7 @@ from functools import partial
 from importlib import import_module
 from types import FrameType
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from dsdebug.job.protocol import CallError, Json
 from dsdebug.rank.debugpy_api.loading import (
@@ -24,7 +25,7 @@ from dsdebug.rank.debugpy_api.loading import (
     part,
 )
 from dsdebug.rank.debugpy_api.races import mend_races
-from dsdebug.rank.debugpy_api.tracer import Tracer, forget_this_thread, hide_this_thread
+from dsdebug.rank.debugpy_api.tracer import Tracer, hide_this_thread
 from dsdebug.rank.stacks import outward, traceback_entries
 from dsdebug.rank.threads import start_hidden
 
@@ -44,7 +45,10 @@ class Listener(Protocol):
 
 
 class _Serving(threading.local):
-    seq = 0  # Of the request that this thread is handing to pydevd.
+    """The request that this thread is handing to pydevd."""
+
+    seq = 0
+    command = ""
 
 
 class _Inspection:
@@ -53,9 +57,12 @@ class _Inspection:
         self._refuse = refuse
         self._listener = listener
         self.can_be_executed_by = command.can_be_executed_by
+        self.is_cancelled = False
 
     def do_it(self, debugger: Any) -> None:
         def complete() -> bool:
+            if self.is_cancelled:
+                return False
             self._command.do_it(debugger)
             return True
 
@@ -77,6 +84,7 @@ class Engine:
         self._seqs = itertools.count(1)
         self._waiters: dict[int, Callable[[Json], None]] = {}
         self._serving = _Serving()
+        self._expressions = WeakKeyDictionary[_Inspection, str]()  # With pydevd's ids of their threads.
         displaced = global_debugger()  # A stock one that listens, with no client.
         hide_this_thread()
         db = self._db = sys.modules["pydevd"].PyDB()
@@ -114,6 +122,8 @@ class Engine:
 
         def post_internal_command(command: Any, thread_id: str) -> None:
             inspection = _Inspection(command, self._listener, partial(self._refuse, self._serving.seq))
+            if self._serving.command == "evaluate":
+                self._expressions[inspection] = thread_id
             if thread_id == "*":
                 start_hidden(lambda: self._run_anywhere(inspection))
             else:
@@ -130,12 +140,9 @@ class Engine:
 
     def _run_anywhere(self, inspection: _Inspection) -> None:
         hide_this_thread()
-        try:
-            while not inspection.can_be_executed_by("*"):
-                time.sleep(0.05)
-            inspection.do_it(self._db)
-        finally:
-            forget_this_thread()
+        while not inspection.can_be_executed_by("*"):
+            time.sleep(0.05)
+        inspection.do_it(self._db)
 
     def add_command(self, command: Any) -> None:
         """pydevd's writer."""
@@ -152,11 +159,16 @@ class Engine:
     def start_request(self, command: str, arguments: Json, on_response: Callable[[Json], None]) -> None:
         self._waiters[seq := next(self._seqs)] = on_response
         request = {"type": "request", "seq": seq, "command": command, "arguments": arguments}
-        self._serving.seq = seq
+        self._serving.seq, self._serving.command = seq, command
         try:
             self._process.process_net_command_json(self._db, json.dumps(request))
         finally:
-            self._serving.seq = 0
+            self._serving.seq, self._serving.command = 0, ""
+
+    def cancel_queued(self, thread: threading.Thread) -> None:
+        """The expressions that the thread has yet to begin."""
+        for inspection, thread_id in list(self._expressions.items()):
+            inspection.is_cancelled |= thread_id == self._constants.get_thread_id(thread)
 
     def request(self, command: str, arguments: Json) -> Json:
         """For the requests that pydevd answers at once."""

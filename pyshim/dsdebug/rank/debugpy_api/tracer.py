@@ -10,7 +10,7 @@ from typing import Any
 from dsdebug.rank.debugpy_api.echoes import silence_echoes
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING, monitoring, part
 from dsdebug.rank.stacks import outward
-from dsdebug.rank.threads import hidden_idents, main_ident
+from dsdebug.rank.threads import hidden_idents, known_threads, main_ident
 
 
 class Tracer:
@@ -61,9 +61,7 @@ class Tracer:
         threading.settrace(self._db.trace_dispatch if traced else None)
         frames = sys._current_frames()
         pydevds = {
-            ident
-            for ident, thread in _active_threads().copy().items()
-            if hasattr(thread, "pydev_do_not_trace")
+            ident for ident, thread in known_threads.copy().items() if hasattr(thread, "pydev_do_not_trace")
         }
         others = frames.keys() - hidden_idents - pydevds - {main_ident(), threading.get_ident()}
         tracer = self._db.trace_dispatch if traced else _stop_tracing
@@ -85,6 +83,7 @@ class Tracer:
             vars(self._displaced).pop("enable_tracing", None)
             self._displaced._clear_caches()
             self._displaced.patch_threads()
+        _forget_ended_threads()
 
     def restore_displaced(self) -> None:
         """On the main thread."""
@@ -100,9 +99,11 @@ def hide_this_thread() -> None:
             monitoring().stop_monitoring(all_threads=False)
 
 
-def forget_this_thread() -> None:
-    """`threading` makes a record of a thread that asks for its own, and would keep it after the thread."""
-    _active_threads().pop(threading.get_ident(), None)
+def _forget_ended_threads() -> None:
+    """pydevd asks for a thread's record even as the thread ends, and `threading` would list it for ever."""
+    for ident, thread in known_threads.copy().items():
+        if type(thread).__name__ == "_DummyThread" and ident not in sys._current_frames():
+            known_threads.pop(ident, None)
 
 
 def _stop_watching_calls() -> None:
@@ -115,11 +116,6 @@ def _stop_watching_calls() -> None:
 def _keep_from_tracing(debugger: Any) -> None:
     """Frames that it once traced still call it, and it would take their thread back."""
     debugger.enable_tracing = lambda *_, **__: None
-
-
-def _active_threads() -> dict[int, threading.Thread]:
-    active: dict[int, threading.Thread] = vars(threading)["_active"]
-    return active
 
 
 def _stop_tracing(*_: object) -> None:
