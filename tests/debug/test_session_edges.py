@@ -124,3 +124,25 @@ def test_a_scripts_own_wait_for_a_stock_client_is_skipped(debug):
     session = debug(source, break_at="@past")
     assert session.locations(2) == {0: "@past", 1: "@past"}
     assert "own call to debugpy is skipped" in session.output
+
+
+def test_a_thread_that_gets_the_ident_of_a_dummy_record_can_be_resumed(debug):
+    source = """
+        import os, threading
+        def work():
+            print("worked")
+        records = []
+        first = threading.Thread(target=lambda: records.append(threading._DummyThread()))
+        first.start()
+        while os.path.exists(f"/proc/self/task/{first.native_id}"):
+            pass
+        threading._active[first.ident] = records[0]  # As a finalizer leaves it, at a thread's very end.
+        threading.Thread(target=work).start()  # @start
+    """
+    session = debug(source, ranks=1, break_at="@start")
+    session.wait_for_stops(1)
+    session.request("setFunctionBreakpoints", breakpoints=[{"name": "work"}])
+    session.resume()
+    assert session.wait_for_event("stopped", 2)["reason"] == "function breakpoint"
+    session.resume()
+    assert (session.finish(), session.printed) == (0, ["worked"])

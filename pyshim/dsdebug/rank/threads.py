@@ -30,6 +30,11 @@ def start_hidden(work: Callable[[], object]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def is_dummy(thread: object) -> bool:
+    """`threading` makes such a record for a thread that it did not start, or has already let go."""
+    return type(thread).__name__ == "_DummyThread"
+
+
 def main_ident() -> int:
     return threading.main_thread().ident or 0
 

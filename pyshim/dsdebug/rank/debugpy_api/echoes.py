@@ -12,7 +12,7 @@ from itertools import pairwise
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from dsdebug.rank.debugpy_api.loading import monitoring
+from dsdebug.rank.debugpy_api.loading import monitoring_globals
 
 
 class _Offsets(NamedTuple):
@@ -34,8 +34,9 @@ def silence_echoes() -> None:
             callback = _Filtered(callback, tests[event], tools.DISABLE)
         return tools.register_callback(tool, event, callback)
 
-    pydevds = vars(sys.modules[monitoring().update_monitor_events.__module__])
-    pydevds["monitor"] = SimpleNamespace(**{**vars(tools), "register_callback": register_callback})
+    monitoring_globals()["monitor"] = SimpleNamespace(
+        **{**vars(tools), "register_callback": register_callback}
+    )
 
 
 class _Filtered:

@@ -23,6 +23,10 @@ def monitoring() -> Any:
     return import_module("_pydevd_sys_monitoring.pydevd_sys_monitoring")
 
 
+def monitoring_globals() -> dict[str, Any]:
+    return vars(sys.modules[monitoring().update_monitor_events.__module__])
+
+
 def load(folder: str | None) -> None:
     """Loads our copy of debugpy from `folder`, unless the program has already loaded its own."""
     if "debugpy.server" in sys.modules:

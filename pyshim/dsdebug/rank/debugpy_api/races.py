@@ -2,12 +2,25 @@
 
 from _queue import SimpleQueue  # The program may have a queue.py of its own.
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
+
+from dsdebug.rank.debugpy_api.loading import USES_MONITORING, monitoring_globals
+from dsdebug.rank.threads import is_dummy, known_threads
 
 
 def mend_races(db: Any) -> None:
     db._thread_events, db._cmd_queue = _Shared(_Wakeup), _Shared(db._cmd_queue.default_factory)
     db.suspended_frames_manager._variable_reference_to_frames_tracker = _Forgiving()
+    if USES_MONITORING:
+        monitoring_globals()["_thread_active"] = SimpleNamespace(get=_started_thread)
+
+
+def _started_thread(ident: int) -> object:
+    """A thread that is starting may have the ident of one that has ended, whose dummy record is still
+    there. pydevd would stop it under that record, and nothing could resume it."""
+    thread = known_threads.get(ident)
+    return None if is_dummy(thread) else thread
 
 
 class _Wakeup:

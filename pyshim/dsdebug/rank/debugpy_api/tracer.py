@@ -10,7 +10,7 @@ from typing import Any
 from dsdebug.rank.debugpy_api.echoes import silence_echoes
 from dsdebug.rank.debugpy_api.loading import USES_MONITORING, monitoring, part
 from dsdebug.rank.stacks import outward
-from dsdebug.rank.threads import hidden_idents, known_threads, main_ident
+from dsdebug.rank.threads import hidden_idents, is_dummy, known_threads, main_ident
 
 
 class Tracer:
@@ -102,7 +102,7 @@ def hide_this_thread() -> None:
 def _forget_ended_threads() -> None:
     """pydevd asks for a thread's record even as the thread ends, and `threading` would list it for ever."""
     for ident, thread in known_threads.copy().items():
-        if type(thread).__name__ == "_DummyThread" and ident not in sys._current_frames():
+        if is_dummy(thread) and ident not in sys._current_frames():
             known_threads.pop(ident, None)
 
 
