@@ -145,6 +145,26 @@ def test_a_step_that_reaches_a_rank_after_it_came_out_of_c_takes_it_no_further(d
     assert session.locations(2) == {0: "@woke", 1: "@woke"}
 
 
+def test_a_rank_that_waits_has_its_step_before_the_one_that_could_let_it_out_moves(debug, tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    session = debug(SLEEPS, break_at="@read")
+    session.wait_for_stops(2)
+    session.move("continue", 1, singleThread=True)
+    session.move("pause", 1)
+    session.wait_for_stops(2)
+    slow = psutil.Process(int(session.evaluate("os.getpid()", 1)))
+    slow.suspend()
+    try:
+        eventually(lambda: slow.status() == psutil.STATUS_STOPPED)
+        step = session.send("next", threadId=session.thread_id(0))
+        assert session.location(0) == "@read"
+    finally:
+        slow.resume()
+    session.response(step)
+    (tmp_path / "gate").write_text("xx")
+    assert session.locations(2) == {0: "@woke", 1: "@woke"}
+
+
 def test_pause_stops_a_running_loop_with_no_breakpoint_set(debug):
     session = debug('import sys\nn = 0\nprint("untraced", sys.gettrace())\nwhile n >= 0:\n    n += 1\n')
     session.expect_output("untraced None", 2)

@@ -134,19 +134,26 @@ class Group:
             if thread.stop or thread.is_stepping:
                 self.move(thread, "continue")
 
-    def step(self, focus: Thread, how: str) -> None:
+    async def step(self, focus: Thread, how: str) -> None:
         """Moves `focus`, and each other rank that stands on its line."""
         assert focus.stop
         place = focus.stop.place
-        depths = {
-            thread: rules.step_depth(place, stop.places, is_frozen=stop.is_frozen, how=how)
-            for thread in self.stopped
-            if (stop := thread.stop)
-        }
-        # Those that wait go first, so that their steps are set before another rank's lets them out.
-        for thread in sorted(depths, key=lambda thread: not (thread.stop and thread.stop.is_frozen)):
-            if (depth := depths[thread]) is not None or thread is focus:
-                self.move(thread, how, depth or 0)
+        stops = {thread: thread.stop for thread in self._threads() if thread.stop}
+
+        def move(*, frozen: bool) -> list[Thread]:
+            moved = []
+            for thread, stop in stops.items():
+                if stop.is_frozen == frozen and thread.stop is stop:
+                    depth = rules.step_depth(place, stop.places, is_frozen=frozen, how=how)
+                    if depth is not None or thread is focus:
+                        self.move(thread, how, depth or 0)
+                        moved.append(thread)
+            return moved
+
+        # Those that wait must have their steps before another rank's lets them out. Each answers in order.
+        if (waiters := move(frozen=True)) and not all(stop.is_frozen for stop in stops.values()):
+            await asyncio.gather(*(each.member.call("pulse") for each in waiters), return_exceptions=True)
+        move(frozen=False)
 
     def move(self, thread: Thread, how: str, depth: int = 0) -> None:
         thread.moves += 1

@@ -44,13 +44,13 @@ class Execution:
         self._threads.announces_resumes = True
         return {"allThreadsContinued": True}
 
-    def _step(self, how: str, arguments: Json) -> None:
+    async def _step(self, how: str, arguments: Json) -> None:
         thread = self._stopped_thread(arguments)
         self._threads.awaited = thread
         if arguments.get("singleThread"):
             self._group.move(thread, how)
         else:
-            self._group.step(thread, how)
+            await self._group.step(thread, how)
 
     def _stopped_thread(self, arguments: Json) -> Thread:
         thread = self._threads.find(arguments)
