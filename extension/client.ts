@@ -1,7 +1,12 @@
 /** The language server's client. The server starts with the first file or command that needs it. */
 
 import * as vscode from "vscode";
-import { ExecuteCommandRequest, LanguageClient, RevealOutputChannelOn } from "vscode-languageclient/node";
+import {
+  ExecuteCommandRequest,
+  LanguageClient,
+  RevealOutputChannelOn,
+  State,
+} from "vscode-languageclient/node";
 import type { Cli } from "./cli";
 import { onInterpreterChange } from "./interpreter";
 import { log, messageOf } from "./messages";
@@ -37,6 +42,9 @@ export class LanguageServer implements vscode.Disposable {
   }
 
   async execute<T>(name: string, argument: object): Promise<T> {
+    // The client gives up on a server that keeps dying, but a command is a reason to try again.
+    const { state } = await this.started();
+    if (state === State.Stopped || state === State.StartFailed) await this.stop();
     const client = await this.started();
     const request = { command: `dsdebug.server.${name}`, arguments: [argument] };
     return (await client.sendRequest(ExecuteCommandRequest.type, request)) as T;

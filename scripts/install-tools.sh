@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 DEBIAN_PACKAGES=(
-    chromium g++ git numactl iproute2 pdsh openssh-client openssh-server openmpi-bin
+    chromium g++ git numactl iproute2 pdsh openssh-client openssh-server openmpi-bin procps
     slurmctld slurmd slurm-client munge
 )
 CODE_SERVER=code-server=4.114

@@ -59,7 +59,8 @@ def test_f5_on_a_hostfile_steps_zero_ranks_on_two_hosts_as_one(cluster, desk):
     assert "ranks 0-1" in stacks.stdout, stacks.output
 
     session.request("terminate")
-    assert session.finish() != 0
+    session.wait_for_event("terminated")
+    assert "final loss" not in session.output
     assert [processes_on(host, script, "--local_rank=0") for host in cluster.hosts] == [[], []]
     eventually(lambda: not any(processes_on(host, script) for host in cluster.hosts))
     assert shared_memory(cluster) == [[], []]

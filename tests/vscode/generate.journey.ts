@@ -74,3 +74,27 @@ test("the CodeLens and the Run and Debug list start a script with no launch.json
   await expect(editor.terminal).toContainText("rank 1 of 2 reads news");
   await editor.expectNoSession();
 });
+
+test("a language server that is killed costs the job nothing, and comes back", async ({ editor, page }) => {
+  const quick = "deepspeed --num_gpus 2 train.py --data news\n";
+  await editor.open(editor.project({ "train.py": TRAIN, "quick.sh": quick }));
+  await editor.setBreakpoint("train.py", "@read");
+  await editor.openFile("quick.sh");
+  await page.locator(".codelens-decoration a", { hasText: "Debug" }).first().click();
+  await editor.expectStopped(0, 1);
+
+  // Once while it serves, and then each time that it starts, until the editor gives up on it.
+  const killed = new Set<string>();
+  await expect(() => {
+    for (const pid of editor.server.killLanguageServer()) killed.add(pid);
+    expect(killed.size).toBeGreaterThanOrEqual(5);
+  }).toPass();
+  await expect(editor.notification("DeepSpeed Debugger").first()).toBeVisible();
+  await editor.screenshot("language-server-killed");
+  await editor.finish();
+  await expect(editor.terminal).toContainText("rank 1 of 2 reads news");
+
+  await editor.command("Generate DeepSpeed debug config");
+  await editor.pick("quick.sh");
+  await expect(editor.picker).toContainText("rank");
+});

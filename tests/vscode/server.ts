@@ -1,6 +1,6 @@
 /** A real VS Code server, with the built .vsix installed and a home of its own. */
 
-import { type ChildProcess, execFileSync, spawn } from "node:child_process";
+import { type ChildProcess, execFileSync, spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -84,6 +84,14 @@ export class Server {
       return new Server(url, home, child);
     }
     throw new Error("code-server ended before it listened.");
+  }
+
+  /** Kills this editor's language server, if it runs, and returns its pid. */
+  killLanguageServer(): string[] {
+    const listed = spawnSync("pgrep", ["-f", `${this.home}/extensions/.* lsp$`], { encoding: "utf8" });
+    const pids = listed.stdout.split("\n").filter(Boolean);
+    for (const pid of pids) process.kill(Number(pid), "SIGKILL");
+    return pids;
   }
 
   async stop(): Promise<void> {
