@@ -223,6 +223,10 @@ def test_a_move_keeps_comments_and_line_ends():
     assert after_first_fix(text, remark) == moved
 
 
+def test_no_more_duplicates_are_worked_out_than_are_shown():
+    assert len(read('{"rows": [' + '{"a": 1, "a": 2}, ' * 300 + "0]}").remarks) == 100
+
+
 def test_deep_nesting_is_refused():
     remarks = remarks_on('{"a": ' * 5000 + "1" + "}" * 5000)
     assert any("nested more than 100" in remark.summary for remark in remarks)

@@ -7,7 +7,7 @@ from typing import Any
 from dsdebug.configs.dsconfig.batch import batch_issues, missing_batch_size
 from dsdebug.configs.dsconfig.clashes import clash_issues
 from dsdebug.configs.dsconfig.edits import member_at
-from dsdebug.configs.dsconfig.issue import Issue, alternatives, shown
+from dsdebug.configs.dsconfig.issue import MAX_ISSUES, Issue, alternatives, shown
 from dsdebug.configs.dsconfig.keys import key_issues
 from dsdebug.configs.dsconfig.optimizers import optimizer_issues, scheduler_issues
 from dsdebug.configs.dsconfig.reading import Reading, Remark
@@ -15,7 +15,6 @@ from dsdebug.configs.dsconfig.schema import Schema
 from dsdebug.configs.jsonc import Node, line_and_column
 from dsdebug.diagnose.findings import Finding, Severity
 
-MAX_ISSUES = 100
 _SEVERITIES = ("error", "warning", "info")
 
 

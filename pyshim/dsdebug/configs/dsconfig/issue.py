@@ -10,6 +10,7 @@ from dsdebug.configs.json_edits import Edit, inline
 from dsdebug.diagnose.findings import Severity
 
 AUTO = "auto"  # Hugging Face fills this in before DeepSpeed sees it, so it stands for any value.
+MAX_ISSUES = 100  # in one file
 MAX_SHOWN = 60
 
 

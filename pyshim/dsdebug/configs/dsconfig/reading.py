@@ -4,13 +4,14 @@ import re
 from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import hjson
 
 from dsdebug.configs.dsconfig.edits import removal
-from dsdebug.configs.dsconfig.issue import AUTO, Fix, Rewrite, printable, shown
+from dsdebug.configs.dsconfig.issue import AUTO, MAX_ISSUES, Fix, Rewrite, printable, shown
 from dsdebug.configs.json_edits import Edit
 from dsdebug.configs.jsonc import MAX_DEPTH, Document, Node, parse_tolerant
 from dsdebug.diagnose.findings import Severity
@@ -63,7 +64,7 @@ def read(text: str, document: Document | None = None) -> Reading:
     root = document.root
     nodes = list(_descend(root)) if root else []
     config = _plain(root) if root else None
-    duplicates = tuple(_duplicates(text, nodes))
+    duplicates = tuple(islice(_duplicates(text, nodes), MAX_ISSUES))
     if document.odd_spaces:
         return Reading(root, config, (*duplicates, _odd_spaces(text, document)), not document.problems)
     if not document.problems:
