@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -16,12 +17,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import psutil
+
 from support.dap import Editor, RefusedError, Session
 from support.jobs import Terminal
 from support.training import NOTES_TRACER, TWO_RANKS, Training
 
 SCRIPT = f"""
-import json, multiprocessing, threading
+import faulthandler, json, multiprocessing, signal, threading
+faulthandler.register(signal.SIGUSR1)
 {NOTES_TRACER}
 def numbers(count):
     for number in range(count):
@@ -44,7 +48,7 @@ def step(number):
     thread = threading.Thread(target=on_thread, args=[results])
     thread.start()
     thread.join()  # @join
-    if number % 20 == 0:
+    if number % 4 == 0:
         worker = multiprocessing.get_context("fork").Process(target=on_thread, args=[[]])
         worker.start()
         worker.join()
@@ -138,7 +142,10 @@ def main() -> None:
                 training.runs_untraced()
                 assert job.output == ""
             except AssertionError:
-                print(f"Session {number}:", *done, job.output, terminal.run("stacks").output, sep="\n")
+                for process in psutil.Process(job.pid).children(recursive=True):
+                    if process.cmdline()[-1:] == ["train.py"]:
+                        process.send_signal(signal.SIGUSR1)
+                print(f"Session {number}:", *done, terminal.run("stacks").output, job.output, sep="\n")
                 raise
         training.stop()
         assert (job.wait().status, job.output) == (0, "")
