@@ -48,7 +48,7 @@ def step(number):
     thread = threading.Thread(target=on_thread, args=[results])
     thread.start()
     thread.join()  # @join
-    if number % 4 == 0:
+    if number % 2 == 0:
         worker = multiprocessing.get_context("fork").Process(target=on_thread, args=[[]])
         worker.start()
         worker.join()
@@ -120,6 +120,15 @@ def visit(editor: Editor, script: Path, dice: random.Random, done: list[str]) ->
     session.close()
 
 
+def dump_stacks(root: int) -> None:
+    """`dsdebug stacks` leaves out workers, and our own frames."""
+    for process in psutil.Process(root).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[-1:] == ["train.py"]:
+                process.send_signal(signal.SIGUSR1)
+                time.sleep(0.2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
@@ -142,9 +151,7 @@ def main() -> None:
                 training.runs_untraced()
                 assert job.output == ""
             except AssertionError:
-                for process in psutil.Process(job.pid).children(recursive=True):
-                    if process.cmdline()[-1:] == ["train.py"]:
-                        process.send_signal(signal.SIGUSR1)
+                dump_stacks(job.pid)
                 print(f"Session {number}:", *done, terminal.run("stacks").output, job.output, sep="\n")
                 raise
         training.stop()

@@ -10,6 +10,12 @@ SCRIPT = """
         while True:
             time.sleep(0.01)
 
+    def linger_twice():
+        try:
+            linger()
+        except BaseException:
+            linger()
+
     def step():
         return os.path.exists("done")  # @step
 
@@ -39,7 +45,7 @@ def test_leaving_while_a_condition_runs_raises_nothing_in_the_program(terminal, 
     job = terminal.start("-q", "--wait", "--num_gpus", "1", script := write("train.py", SCRIPT))
     terminal.job(1, "waiting")
     session = editor.attach()
-    session.break_at(script, "@step", condition="linger()")
+    session.break_at(script, "@step", condition="linger_twice()")
     session.start()
     eventually((tmp_path / "lingering").exists)
     session.request("disconnect")

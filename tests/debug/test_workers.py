@@ -92,3 +92,19 @@ def test_a_plain_fork_runs_past_breakpoints(debug):
     session = debug(source, ranks=1, break_at=["@child", "@parent"])
     assert session.locations(1) == {0: "@parent"}
     session.expect_output("child")
+
+
+def test_a_forked_child_never_stops_under_its_parents_debugger(debug):
+    source = """
+        import os, threading
+        def reinit():  # `threading` calls it in the child, before the hook's own handler runs.
+            print("child", flush=True)  # @child
+        thread = threading.main_thread()
+        reset = thread._started._at_fork_reinit
+        thread._started._at_fork_reinit = lambda: (reinit(), reset())
+        if os.fork() == 0:
+            os._exit(0)
+        os.wait()
+    """
+    session = debug(source, ranks=1, break_at="@child")
+    assert (session.finish(), session.printed) == (0, ["child"])

@@ -82,7 +82,14 @@ class Agent:
         self._visit.rank, self._visit.is_worker = rank, False
         self.notify("confirm", **{**snapshot.rank_facts(), "rank": rank, "world": world, "met": True})
 
-    def forget_parent(self) -> None:
+    def watch_forks(self) -> None:
+        os.register_at_fork(
+            before=lambda: self._visit.before_fork(),
+            after_in_parent=lambda: self._visit.after_fork(),
+            after_in_child=self._forget_parent,
+        )
+
+    def _forget_parent(self) -> None:
         """In a forked child, which has the parent's memory and none of its threads."""
         if self._link:
             self._link.abandon()

@@ -152,7 +152,7 @@ class Debugger:
     def _cancel(self, thread: int) -> None:
         stopped = self._stops.get(thread).thread
         self._engine.cancel_queued(stopped)
-        self._interrupts.interrupt(stopped.ident)
+        self._interrupts.interrupt(stopped.ident or 0)
 
     def _exit(self, original: Any, quitter: object, /, code: object = None) -> None:
         """`exit()` and `quit()` close stdin before they raise, but the program outlives an expression."""

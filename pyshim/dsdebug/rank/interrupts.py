@@ -1,11 +1,14 @@
 """Ends the user's expressions from another thread, with an exception that never reaches their program."""
 
-import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from dsdebug.rank.threads import start_hidden
+
 _Result = TypeVar("_Result")
+_REPEAT_SECONDS = 0.5
 
 
 class Interrupted(KeyboardInterrupt):
@@ -13,46 +16,58 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Interrupts:
-    """Any thread may call it. `_lock` makes sure that a piece of work gets one exception at most."""
+    """Any thread may call it. Under `_lock`, a thread is interrupted only while it is in `_open`."""
 
     def __init__(self, after_interrupt: Callable[[], None]) -> None:
         self._after_interrupt = after_interrupt
-        self._is_closed = False
         self._lock = threading.Lock()
         self._open: set[int] = set()
+        self._hit: set[int] = set()
+        self._is_closed = False
 
     def run(self, work: Callable[[], _Result]) -> _Result | None:
         """None if the work was interrupted."""
-        ident = threading.get_ident()
-        result, was_spared = None, False
-        with contextlib.suppress(Interrupted):
+        ident, result = threading.get_ident(), None
+        try:
             try:
                 self._open.add(ident)
                 result = None if self._is_closed else work()
             finally:
-                with self._lock:
-                    was_spared = ident in self._open
-                    self._open.discard(ident)
-                _take_delivery()
-        if not was_spared:
+                self._leave(ident)
+        except Interrupted:
+            self._leave(ident)  # It may have cut the first try short.
+        if ident in self._hit:
+            self._hit.discard(ident)
             self._after_interrupt()
         return result
 
-    def close(self) -> None:
-        """Work that is still queued never starts."""
-        self._is_closed = True
-        self.interrupt(None)
+    def _leave(self, ident: int) -> None:
+        with self._lock:
+            self._open.discard(ident)
+        _take_delivery()
 
-    def interrupt(self, only: int | None) -> None:
-        """One thread's work, or with None that of all."""
+    def interrupt(self, ident: int) -> None:
         import ctypes
 
         with self._lock:
-            for ident in [ident for ident in self._open.copy() if only in (None, ident)]:
-                self._open.discard(ident)
+            if ident in self._open:
+                self._hit.add(ident)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(ident), ctypes.py_object(Interrupted)
                 )
+
+    def close(self) -> None:
+        """Ends all work, and lets none start."""
+        self._is_closed = True
+        if self._open:
+            start_hidden(self._insist)
+
+    def _insist(self) -> None:
+        """A finalizer, or the expression itself, may swallow an exception."""
+        while idents := self._open.copy():
+            for ident in idents:
+                self.interrupt(ident)
+            time.sleep(_REPEAT_SECONDS)
 
 
 def _take_delivery() -> None:

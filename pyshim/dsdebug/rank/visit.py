@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dsdebug.rank.debugger import Debugger
 
 _STOCK_POLL_SECONDS = 0.05
+_FORK_SECONDS = 5.0
 
 
 class Visit:
@@ -24,6 +25,7 @@ class Visit:
         self._ticket = ticket
         self._progress = progress
         self._lock = threading.RLock()  # Over `_settings` and `_debugger`.
+        self._forking: set[int] = set()  # The thread that holds the lock for its fork.
         self._settings: Json | None = None
         self._debugger: Debugger | None = None
         self._has_stock = False
@@ -115,8 +117,18 @@ class Visit:
     def end(self) -> None:
         with self._lock:
             debugger, self._debugger, self._settings = self._debugger, None, None
-        if debugger:
-            debugger.close()
+            if debugger:
+                debugger.close()
+
+    def before_fork(self) -> None:
+        """A child must not inherit half a debugger. In time, since that may wait for an import of ours."""
+        if self._lock.acquire(timeout=_FORK_SECONDS):
+            self._forking.add(threading.get_ident())
+
+    def after_fork(self) -> None:
+        if (ident := threading.get_ident()) in self._forking:
+            self._forking.remove(ident)
+            self._lock.release()
 
     def forget_parent(self) -> None:
         if self._debugger:

@@ -1,7 +1,6 @@
 """Follows a process into its children: DataLoader workers, other workers, and ranks of `mp.spawn`."""
 
 import functools
-import os
 import sys
 from typing import Any
 
@@ -14,7 +13,7 @@ _STARTERS = "_dsdebug_starters"
 
 
 def watch_children(agent: Agent) -> None:
-    os.register_at_fork(after_in_child=agent.forget_parent)
+    agent.watch_forks()
     after_import("multiprocessing.process", "debugging workers", functools.partial(_follow, agent))
 
 

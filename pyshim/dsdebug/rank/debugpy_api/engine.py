@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import itertools
 import json
+import os
 import sys
 import threading
 import time
@@ -107,10 +108,13 @@ class Engine:
         self.tracer.start()
 
     def _take_over(self, db: Any) -> None:
-        suspend, post = db.do_wait_suspend, db.post_internal_command
+        suspend, post, pid = db.do_wait_suspend, db.post_internal_command, os.getpid()
 
         def do_wait_suspend(thread: Any, frame: FrameType, *args: Any, **kwargs: Any) -> None:
             info = self._info(thread)
+            if os.getpid() != pid:  # A forked child has yet to drop us, and nobody could resume it.
+                self._set_state(info, -1, None)
+                return
             queue, _ = db.get_internal_queue_and_event(self._constants.get_thread_id(thread))
             while not queue.empty():  # Requests that the thread's last stop did not live to answer.
                 queue.get()
