@@ -1,6 +1,7 @@
 """The ways in that need no extension, on a package that makes the usual recipe hang."""
 
 import os
+from textwrap import dedent
 
 import pytest
 
@@ -90,13 +91,22 @@ def test_several_ranks_under_stock_debugpy_are_one_session_each(editor, script):
     assert len(parent.events("debugpyAttach")) == 2
 
 
-def test_an_uncaught_exception_stops_once_under_stock_debugpy(editor, script):
+def test_an_uncaught_exception_stops_once_under_stock_debugpy(editor, write, script):
+    in_thread = """
+        import threading
+
+        def save(rank=0):
+            raise OSError  # @thread
+
+        (saver := threading.Thread(target=save)).start()
+        saver.join()
+    """
+    write(script, dedent(in_thread) + script.read_text())
     parent = launch_stock(editor, script, ["--num_gpus", "1", "--report", "report.json", *MODULE, "fail"])
     (child,) = attach_children(editor, parent, script, 1)
-    stop_of(child)
-    child.resume()
-    assert stop_of(child, 2) == (line_of(script, "@fail"), "0")
-    child.resume()
+    for count, marker in enumerate(["@thread", "@fit", "@fail"], 1):
+        assert stop_of(child, count) == (line_of(script, marker), "0")
+        child.resume()
     assert parent.finish() == 1
 
 

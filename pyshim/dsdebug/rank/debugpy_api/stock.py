@@ -3,11 +3,14 @@
 import contextlib
 import os
 import sys
+import threading
 from contextlib import AbstractContextManager
 from typing import Any
 
 from dsdebug.job.protocol import Json
 from dsdebug.rank.debugpy_api.loading import global_debugger, hide_our_code, load, part
+
+_last_stop = threading.local()
 
 
 def session() -> Json | None:
@@ -50,13 +53,25 @@ def connect(parent: Json) -> None:
     # Before 1.8.15 there is no parent_session_pid, and the adapter goes by the pid that pydevd states.
     part("api").PyDevdAPI.get_ppid = lambda _: parent["pid"]
     debugpy.connect((parent["host"], parent["port"]), access_token=parent["token"])
-    hide_our_code(global_debugger())
+    _adopt(global_debugger())
     debugpy.wait_for_client()
 
 
 def listen(folder: str | None, port: int) -> None:
     _stock(folder).listen(("127.0.0.1", port))
-    hide_our_code(global_debugger())
+    _adopt(global_debugger())
+
+
+def _adopt(debugger: Any) -> None:
+    """It sees some uncaught exceptions by itself: those of threads and, from Python 3.12, nearly all."""
+    hide_our_code(debugger)
+    stop = debugger.do_stop_on_unhandled_exception
+
+    def noting_stop(thread: Any, frame: Any, frames: Any, raised: Any) -> None:
+        _last_stop.error = raised[1]
+        stop(thread, frame, frames, raised)
+
+    debugger.do_stop_on_unhandled_exception = noting_stop
 
 
 def look_past_us() -> None:
@@ -74,5 +89,6 @@ def stop_here() -> None:
 
 
 def stop_after(error: BaseException, *, always: bool) -> None:
-    if trigger := getattr(sys.modules["debugpy"], "trigger_exception_handler", None):
+    trigger = getattr(sys.modules["debugpy"], "trigger_exception_handler", None)
+    if trigger and error is not getattr(_last_stop, "error", None):
         trigger(error, as_uncaught=not always)
