@@ -85,7 +85,7 @@ def _jsonc(data: bytes) -> None:
 
 
 def _merge(data: bytes) -> None:
-    launch_json.stock_entries(_text(data), Path.cwd())
+    launch_json.stock_entries(_text(data))
     _check_merge(_text(data), _NEW_ENTRY)
 
 

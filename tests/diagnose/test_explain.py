@@ -598,7 +598,9 @@ def test_the_command_reads_a_compressed_log_and_refuses_what_it_cannot_read(tmp_
     (tmp_path / "log.gz").write_bytes(packed)
     (tmp_path / "cut.gz").write_bytes(packed[:-20])
     assert b"[killed]" in run_explain(tmp_path / "log.gz").stdout
-    for name, words in {"missing": b"No such file", "cut.gz": b"Compressed file ended"}.items():
+    (tmp_path / "renamed").write_bytes(packed)
+    causes = {"missing": b"No such file", "cut.gz": b"Compressed file ended", "renamed": b"is compressed"}
+    for name, words in causes.items():
         done = run_explain(tmp_path / name)
         assert done.returncode == 2
         assert words in done.stderr

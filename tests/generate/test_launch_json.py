@@ -96,9 +96,9 @@ def test_migration_changes_only_what_it_must(tmp_path, target, saved_as):
         ),
     ],
 )
-def test_a_stock_entry_has_a_quick_fix(tmp_path, old, new):
+def test_a_stock_entry_has_a_quick_fix(old, new):
     text = json.dumps({"configurations": [{"type": "python", "request": "launch", **old}]})[:-1] + ', "half'
-    ((start, end, replacement, _),) = launch_json.stock_entries(text, tmp_path)
+    ((start, end, replacement, _),) = launch_json.stock_entries(text)
     assert json.loads(text[start:end])["type"] == "python"
     assert json.loads(replacement) == {"type": "deepspeed", "request": "launch", **new}
 

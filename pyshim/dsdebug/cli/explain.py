@@ -13,11 +13,17 @@ from dsdebug.diagnose.log_lines import CHUNK_SIZE
 from dsdebug.diagnose.log_reader import explain_log
 from dsdebug.errors import UserError
 
+# gzip, xz, zstd and zip. Read as text, they would seem to hold no failure.
+_PACKED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+
 
 def _chunks(path: str) -> Iterator[bytes]:
     name = "the input" if path == "-" else path
     try:
         with open(0, "rb") if path == "-" else fileinput.hook_compressed(path, "rb") as log:
+            if (start := log.read(CHUNK_SIZE)).startswith(_PACKED):
+                raise UserError(f"{name} is compressed. Unpack it first: `xzcat LOG | dsdebug explain -`.")
+            yield start
             yield from iter(partial(log.read, CHUNK_SIZE), b"")
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error

@@ -21,7 +21,7 @@ def path_in(workspace: Path) -> Path:
     return workspace / ".vscode" / "launch.json"
 
 
-def stock_entries(text: str, workspace: Path) -> list[Conversion]:
+def stock_entries(text: str) -> list[Conversion]:
     """The entries that run a launcher under stock debugpy, each with its replacement. Takes broken text."""
     document, editor = jsonc.parse_tolerant(text), Editor(text)
     conversions = [
@@ -98,7 +98,7 @@ def merge(text: str | None, generated: Generated) -> str:
     if jsonc.parse(text).kind != "object":
         raise UserError('it should hold one object, with "configurations" in it')
     wanted = {_identity(config.body): config.body for config in generated.configs}
-    conversions = stock_entries(text, Path())
+    conversions = stock_entries(text)
     asked_for = [
         found for found in conversions if _identity(jsonc.parse(found.replacement).plain()) in wanted
     ]

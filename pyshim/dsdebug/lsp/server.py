@@ -50,7 +50,7 @@ class Server(LanguageServer):
         source = self.sources[uri] = Source(uri, document.source, self.workspace.position_codec)
         path = Path(document.path)
         if is_launch_json(path) and len(source.text) <= MAX_SIZE:
-            remarks = list(stock_remarks(source, self.folder_of(path)))
+            remarks = list(stock_remarks(source))
         elif document.language_id not in _SHELL_LANGUAGES and self._is_config(source):
             self.configs.add(uri)
             self._ask_for_schema(path.parent)

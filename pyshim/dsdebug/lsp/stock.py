@@ -20,10 +20,10 @@ def is_launch_json(path: Path) -> bool:
     return path.name == "launch.json" or path.suffix == ".code-workspace"
 
 
-def stock_remarks(source: Source, workspace: Path) -> Iterator[Remark]:
+def stock_remarks(source: Source) -> Iterator[Remark]:
     root = source.document.root
     entries = {entry.start: entry for entry in entries_of(root)} if root else {}
-    for found in stock_entries(source.text, workspace):
+    for found in stock_entries(source.text):
         entry = entries[found.start]
         launcher = entry.get("program") or entry.get("module") or entry
         fix = Rewrite(

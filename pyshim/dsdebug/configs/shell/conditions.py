@@ -55,10 +55,11 @@ def run_test(expander: Expander, operands: Sequence[str | Word]) -> Status:
         return 2 if all(isinstance(item, Word) or is_known(item) for item in operands) else None
 
 
-def pattern_matches(context: Context, pattern: str, text: str) -> Truth:
+def pattern_matches(context: Context, pattern: str, text: str, *, is_test: bool = False) -> Truth:
     pattern, text = context.as_tested(pattern), context.as_tested(text)
     if is_known(pattern + text):
-        return patterns.matches(pattern, text)
+        ignores_case = "nocasematch" in context.state.options and not is_test
+        return patterns.matches(*(part.lower() if ignores_case else part for part in (pattern, text)))
     if pattern in ("*", text):
         return True
     return context.is_empty(pattern + text) if not pattern or not text else None
@@ -145,7 +146,7 @@ class _Test:
             pattern = (
                 self._expander.pattern(right.parts) if isinstance(right, Word) else patterns.escape(right)
             )
-            truth = pattern_matches(context, pattern, left)
+            truth = pattern_matches(context, pattern, left, is_test=not isinstance(right, Word))
             return negate(truth) if symbol == "!=" else truth
         if symbol == "=~" and isinstance(right, Word):
             return self._search(self._expander.pattern(right.parts, re.escape), context.as_tested(left))
@@ -179,7 +180,8 @@ class _Test:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                match = re.search(patterns.expand_classes(expression), text)
+                flags = re.IGNORECASE if "nocasematch" in self._context.state.options else 0
+                match = re.search(patterns.expand_classes(expression), text, flags)
         except (re.error, OverflowError):
             raise _MalformedError from None
         groups = (match[0], *match.groups("")) if match else ()
