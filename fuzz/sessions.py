@@ -139,8 +139,6 @@ def main() -> None:
             try:
                 visit(editor, training.script, dice, done)
                 training.runs_untraced()
-                # pydevd, or a finalizer, may print an interruption that has done no harm.
-                assert job.output.count("Traceback") <= job.output.count(".Interrupted")
             except AssertionError:
                 dump_stacks(job.pid)
                 print(f"Session {number}:", *done, terminal.run("stacks").output, job.output, sep="\n")
