@@ -1,5 +1,5 @@
 import { expect } from "@playwright/test";
-import { writeFileSync } from "node:fs";
+import { statSync, writeFileSync } from "node:fs";
 import * as path from "node:path";
 import { test } from "./editor";
 
@@ -13,6 +13,8 @@ def main():
     while not os.path.exists("end"):
         if rank == 2 and os.path.exists("fail"):
             raise ValueError("bad batch")
+        with open(f"turns{rank}", "a") as turns:
+            turns.write(".")
         time.sleep(0.05)  # @loop
 
 
@@ -44,6 +46,13 @@ test("the picker attaches to some ranks of a job from the terminal, and to one t
   await editor.pick("rank 1");
   await editor.screenshot("picker");
   await editor.picker.getByRole("button", { name: "OK" }).click();
+  await editor.expectStopped(0, 2);
+  await expect(editor.rankRow(1)).toContainText("not in the session");
+
+  const turns = () => statSync(path.join(editor.folder, "turns0")).size;
+  const before = turns();
+  await editor.command("Debug: Restart");
+  await expect.poll(turns).toBeGreaterThan(before);
   await editor.expectStopped(0, 2);
   await expect(editor.rankRow(1)).toContainText("not in the session");
 
