@@ -14,7 +14,7 @@ PACKAGED := $(shell find extension pyshim scripts -type f -not -name '*.pyc')
 # The oldest and the newest stack. Without micromamba they cannot be built, which only CI takes for a failure.
 test: system shm-op lint vsix
 	if command -v micromamba >/dev/null || [ "$$CI" = true ]; then python scripts/matrix.py ds0.12 newest; fi
-	pytest -n 2 $(ARGS)
+	pytest -n 3 --dist worksteal $(ARGS)
 
 matrix: system $(VENV)
 	python scripts/matrix.py $(ARGS)
@@ -71,10 +71,11 @@ shm-op: $(VENV)
 	python -c 'from deepspeed.comm.torch import build_shm_op; build_shm_op()'
 
 # Left to itself, pip would choose the newest torch, which is not the one that the tests are written for.
-$(VENV): pyproject.toml
+$(VENV): pyproject.toml tests/support/quiet_exit.py
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet torch==2.13.0
 	.venv/bin/pip install --quiet --editable '.[examples,dev]'
+	.venv/bin/python tests/support/quiet_exit.py
 	touch $@
 
 $(NODE): package-lock.json

@@ -24,8 +24,12 @@ INTEL_STAND_INS = {
 
 
 def build(stack):
-    if stack.is_built:
-        return
+    if not stack.is_built:
+        install_packages(stack)
+    subprocess.run([stack.python, REPOSITORY / "tests/support/quiet_exit.py"], check=True)
+
+
+def install_packages(stack):
     if not shutil.which("micromamba"):
         sys.exit("Building a stack needs micromamba on PATH: see https://mamba.readthedocs.io")
     shutil.rmtree(stack.folder, ignore_errors=True)

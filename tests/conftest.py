@@ -19,6 +19,12 @@ MARK = "DSDEBUG_TEST_MARK"
 # As in an activated environment: DeepSpeed needs ninja, and tests call `dsdebug` and `torchrun` by name.
 os.environ["PATH"] = os.path.dirname(PYTHON) + os.pathsep + os.environ["PATH"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Tests start Python thousands of times.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A spinning thread takes the core from the test beside it.
+
+
+def pytest_collection_modifyitems(items):
+    # The longest test starts first, so that the others run beside it.
+    items.sort(key=lambda item: not item.get_closest_marker("vscode"))
 
 
 def marked_processes(mark):

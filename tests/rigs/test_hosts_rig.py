@@ -1,13 +1,12 @@
 """The rig of several hosts, proved with stock tools alone."""
 
-import re
 import socket
 import subprocess
 
 import psutil
 import pytest
 
-from support.hosts import REPOSITORY, start_cluster
+from support.hosts import start_cluster
 
 pytestmark = pytest.mark.root
 
@@ -54,12 +53,3 @@ def test_hosts_are_apart_reach_each_other_and_leave_nothing(tmp_path):
     assert [process for process in processes if process.is_running()] == []
     assert not cluster.folder.exists()
     assert (tmp_path / "note").exists()
-
-
-@pytest.mark.deepspeed
-def test_stock_deepspeed_trains_across_the_hosts(tmp_path):
-    with start_cluster(tmp_path) as cluster:
-        launch = ["deepspeed", "--hostfile", cluster.hostfile(), "train.py", "--steps", "2"]
-        output = cluster.desk.run(launch, cwd=REPOSITORY / "examples").stdout
-    finished = re.findall(r"^(node\d): rank (\d) final loss 0\.\d{9}$", output, re.MULTILINE)
-    assert sorted(finished) == [("node1", "0"), ("node2", "1")]

@@ -18,6 +18,8 @@ const ENTRY = path.join(ROOT, ".tools/code-server/share/code-server/out/node/ent
 const SETTINGS = {
   "chat.disableAIFeatures": true,
   "debug.toolBarLocation": "commandCenter",
+  "editor.cursorBlinking": "solid",
+  "editor.hover.enabled": "off",
   "editor.minimap.enabled": false,
   "extensions.autoCheckUpdates": false,
   "extensions.ignoreRecommendations": true,
@@ -30,6 +32,9 @@ const SETTINGS = {
   "terminal.integrated.gpuAcceleration": "off",
   "terminal.integrated.stickyScroll.enabled": false,
   "workbench.colorTheme": "Dark Modern",
+  // A tooltip that opens under a resting pointer would swallow the next click.
+  "workbench.hover.delay": 3_600_000,
+  "workbench.reduceMotion": "on",
   "workbench.secondarySideBar.defaultVisibility": "hidden",
   "workbench.startupEditor": "none",
   "workbench.tips.enabled": false,
