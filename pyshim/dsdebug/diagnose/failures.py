@@ -354,7 +354,7 @@ _ROWS = (
     KnownFailure(
         "exception",
         "{who} raised {error}{where}.",
-        ("run with `dsdebug --hold-on-error` to inspect the rank where it raises.",),
+        ("to inspect a rank where it raises, attach while `dsdebug --hold-on-error` holds it.",),
     ),
     KnownFailure(
         "exit-status",
