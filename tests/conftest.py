@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 import textwrap
 import uuid
@@ -20,6 +21,11 @@ MARK = "DSDEBUG_TEST_MARK"
 os.environ["PATH"] = os.path.dirname(PYTHON) + os.pathsep + os.environ["PATH"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Tests start Python thousands of times.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A spinning thread takes the core from the test beside it.
+
+# Jobs would inherit what `nohup make test &` ignores. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
