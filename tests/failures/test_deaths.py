@@ -1,9 +1,11 @@
 """Ranks with no torch in them die in every way, under `run` and under a launcher of the user's."""
 
 import os
+import select
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from support.jobs import line_of
@@ -49,6 +51,21 @@ def test_a_sigkill_without_proof_is_not_called_an_oom(jobs, how):
 
 def test_a_crash_has_its_stack_when_the_program_enables_faulthandler_itself(jobs):
     jobs.run(ONE_FAILS.format("import faulthandler; faulthandler.enable(); ctypes.string_at(0)")).wait()
+    assert f"train.py:{line_of(jobs.script, '@fails')} in step" in jobs.findings[0]["summary"]
+
+
+def test_a_crash_has_its_stack_when_its_dump_is_read_after_its_end(jobs):
+    crash = "import faulthandler; faulthandler.enable(); await_file('go'); ctypes.string_at(0)"
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pager:
+        job = jobs.run(ONE_FAILS.format(f"os.write(1, b'123456789\\n' * 10_000); {crash}"), stdout=writing)
+        eventually(lambda: not select.select([], [writing], [], 0)[1])
+        os.close(writing)
+        crashing = jobs.rank_pids(job)[1]
+        jobs.touch("go")
+        eventually(lambda: not psutil.pid_exists(crashing))
+        pager.read()
+    job.wait()
     assert f"train.py:{line_of(jobs.script, '@fails')} in step" in jobs.findings[0]["summary"]
 
 

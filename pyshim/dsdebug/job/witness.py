@@ -108,17 +108,19 @@ class Witness:
             return
         if not process.signalled:
             self._weigh()
-        dumps = (read_tail(str(self._fault_file(process))), record.output)
-        if (crash := next(filter(None, map(fault_dump.crash, dumps)), None)) and process.status in (
-            None,
-            -crash[0],
-        ):
-            record.crash = {"stack": list(map(astuple, crash[1]))}
-            process.status = -crash[0]
-        elif process.status in (None, -signal.SIGKILL):
+        self._read_crash(process, record, record.output)
+        if process.status in (None, -signal.SIGKILL):
             record.proof = prove_kill(process.pid, record.counter)
             if record.proof:
                 process.status, record.memory = -signal.SIGKILL, record.proof.held or record.memory
+
+    def _read_crash(self, process: Process, record: _Record, output: str) -> None:
+        """The dump is in its output if the program has enabled faulthandler itself."""
+        dumps = (read_tail(str(self._fault_file(process))), output)
+        crash = next(filter(None, map(fault_dump.crash, dumps)), None)
+        if crash and process.status in (None, -crash[0]):
+            record.crash = {"stack": list(map(astuple, crash[1]))}
+            process.status = -crash[0]
 
     def _output(self, process: Process, record: _Record) -> str:
         if process.tail or not record.log:
@@ -212,10 +214,12 @@ class Witness:
 
     def _describe(self, rank: Process, answer: Json | None, builds: Json) -> Json:
         record, facts = self._record(rank), rank.facts
-        last_place = [place] if (place := record.seen.get("place")) else []
-        said: Json = {"stack": last_place, **(answer or {}), **facts.get("last_words", {}), **record.crash}
         # What we hold of a rank that we started may have reached us only after its end.
         output = record.output if record.output and not rank.tail else self._output(rank, record)
+        if rank.tail and rank.status and not rank.exception:
+            self._read_crash(rank, record, output)
+        last_place = [place] if (place := record.seen.get("place")) else []
+        said: Json = {"stack": last_place, **(answer or {}), **facts.get("last_words", {}), **record.crash}
         if rank.status != facts.get("exit_status") and "farewell" in said:  # The program caught that exit.
             said.update({"stack": [], "farewell": "", **record.crash})
         output = output if rank.status or rank.exception else ""
