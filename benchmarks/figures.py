@@ -1,5 +1,6 @@
 """Taking samples in turns, and printing them."""
 
+import operator
 import os
 import statistics
 import time
@@ -21,20 +22,13 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def show(
-    title: str,
-    samples: Mapping[str, Sequence[float]],
-    unit: str,
-    *,
-    ratios: bool = True,
-    compare: Callable[[Sequence[float]], float] = statistics.median,
-) -> None:
-    """Median, least and most of each, and its ratio to the first one."""
+def show(title: str, samples: Mapping[str, Sequence[float]], unit: str, *, ratios: bool = True) -> None:
+    """Median, least and most of each, and the median of its ratios to the first one in the same round."""
     scale = {"s": 1, "ms": 1e3, "MB": 1e-6}[unit]
-    base = compare(next(iter(samples.values())))
+    base = next(iter(samples.values()))
     print(title)
     for name, values in samples.items():
         median = statistics.median(values)
         spread = f"({min(values) * scale:.2f} to {max(values) * scale:.2f})"
-        ratio = f"{compare(values) / base:5.2f}x" if ratios else ""
+        ratio = f"{statistics.median(map(operator.truediv, values, base)):5.2f}x" if ratios else ""
         print(f"  {name:<42}{median * scale:8.2f} {unit:<3}{spread:<22}{ratio}", flush=True)

@@ -1,4 +1,4 @@
-"""Three ways to run the same two-rank job: bare, under stock debugpy on `deepspeed`, and under dsdebug."""
+"""Ways to run the same two-rank job: bare, by `deepspeed`, by that under stock debugpy, and by dsdebug."""
 
 import contextlib
 import os
@@ -36,6 +36,12 @@ def bare(script: Path, args: Sequence[str]) -> Iterator[list[Running]]:
             )
             for rank in range(RANKS)
         ]
+
+
+@contextlib.contextmanager
+def launched(script: Path, args: Sequence[str]) -> Iterator[Running]:
+    with _own_port() as port, Terminal(script.parent) as terminal:
+        yield terminal.spawn("deepspeed", "--num_gpus", RANKS, "--master_port", port, script, *args, env=ENV)
 
 
 @contextlib.contextmanager

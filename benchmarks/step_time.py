@@ -1,7 +1,7 @@
 """A ZeRO-3 training step so small that Python bounds it, which is where a tracer costs most.
 
-All jobs stay alive and take turns. A sample is the fastest of a batch of steps: means swing by half on a
-shared machine, and the fastest repeats within a few percent.
+Each way of running has a job of its own. They take turns so short that a shared machine's speed changes
+little within a round. Two more jobs with no debugger show how far equal ones differ.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from support.dap import Editor
 from support.jobs import EXAMPLES, Terminal
 
 JOB = """\
-import os, sys, time
+import statistics, sys, time
 import deepspeed, torch
 from train import build_model, make_batch
 
@@ -29,7 +29,7 @@ def main():
     pipe = f"{sys.argv[-1]}.{engine.global_rank}"
     while open(pipe).read():
         times = []
-        for step in range(40):
+        for step in range(7):
             start = time.perf_counter()
             loss = torch.nn.functional.mse_loss(engine(inputs), targets)
             engine.backward(loss)
@@ -38,7 +38,7 @@ def main():
                 print("never")  # @never
             times.append(time.perf_counter() - start)
         with open(pipe + ".time", "w") as answer:
-            answer.write(str(min(times)))
+            answer.write(str(statistics.median(times[2:])))
 
 main()
 """
@@ -61,51 +61,45 @@ def batch_of(folder: Path, name: str) -> Callable[[], float]:
 def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
     script = folder / "job.py"
     script.write_text(JOB)
-    bare, stock, unattached, ours = (
-        batch_of(folder, name) for name in ("bare", "stock", "unattached", "ours")
-    )
     terminal, editor = cleanup.enter_context(Terminal(folder)), cleanup.enter_context(Editor(folder))
-    cleanup.enter_context(recipes.bare(script, ["bare"]))
-    bare()
-    stock_sessions = cleanup.enter_context(recipes.stock(script, ["stock"], []))
-    stock()
-    terminal.start("--num_gpus", recipes.RANKS, script, "unattached", env=recipes.ENV)
-    unattached()
-    terminal.start("--num_gpus", recipes.RANKS, script, "ours", env=recipes.ENV)
-    ours()
-    job = terminal.jobs()[-1]["id"]
+    trials: dict[str, Callable[[], float]] = {}
 
-    def under_stock(*markers: str) -> float:
-        for session in stock_sessions:
-            if not session.events("terminated"):
-                session.break_at(script, *markers)
-        return stock()
+    def add(title: str, start: Callable[..., object], *markers: str) -> None:
+        name = f"job{len(trials)}"
+        trials[title] = batch_of(folder, name)
+        start(name, *markers)
+        trials[title]()
 
-    def attached(*markers: str) -> float:
-        session = editor.attach(job=job)
-        session.break_at(script, *markers)
-        session.start()
-        try:
-            return ours()
-        finally:
-            session.request("disconnect")
-            session.close()
+    def bare(name: str) -> None:
+        cleanup.enter_context(recipes.bare(script, [name]))
 
-    trials = {
-        "bare": bare,
-        "dsdebug, never attached": unattached,
-        "dsdebug, attached, no breakpoint": attached,
-        "dsdebug, a breakpoint that is not hit": lambda: attached("@never"),
-        "dsdebug, after a detach": ours,
-        "stock debugpy, no breakpoint": under_stock,
-        "stock debugpy, a breakpoint not hit": lambda: under_stock("@never"),
-    }
-    show(
-        "fastest step of a batch; the ratio is of the fastest of all",
-        interleaved(trials, 25),
-        "ms",
-        compare=min,
-    )
+    def launched(name: str) -> None:
+        cleanup.enter_context(recipes.launched(script, [name]))
+
+    def unattached(name: str) -> None:
+        terminal.start("--num_gpus", recipes.RANKS, script, name, env=recipes.ENV)
+
+    def attached(name: str, *markers: str) -> None:
+        cleanup.enter_context(recipes.ours(script, [name], markers))
+
+    def stock(name: str, *markers: str) -> None:
+        cleanup.enter_context(recipes.stock(script, [name], markers))
+
+    add("bare", bare)
+    add("bare again", bare)
+    add("the stock launcher, no debugger", launched)
+    add("dsdebug, never attached", unattached)
+    add("dsdebug, after a detach", unattached)
+    session = editor.attach(job=terminal.jobs()[-1]["id"])
+    session.break_at(script, "@never")
+    session.start()
+    trials["dsdebug, after a detach"]()
+    session.request("disconnect")
+    add("dsdebug, attached, no breakpoint", attached)
+    add("dsdebug, a breakpoint that is not hit", attached, "@never")
+    add("stock debugpy, no breakpoint", stock)
+    add("stock debugpy, a breakpoint not hit", stock, "@never")
+    show("the median of five steps, after two that warm the caches", interleaved(trials, 200), "ms")
 
 
 with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
