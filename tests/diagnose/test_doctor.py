@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import socket
@@ -105,7 +106,28 @@ def test_a_hanging_import_is_a_finding_with_its_stack(doctor, tmp_path):
     assert "deepspeed.py:3 in ask_pip" in found["startup-stall"]
 
 
+def stand_in_torch(folder, lock_class):
+    (folder / "torch/utils").mkdir(parents=True)
+    (folder / "torch/__init__.py").write_text(
+        "class version: cuda = None\nclass cuda: is_available = lambda: False"
+    )
+    (folder / "torch/utils/cpp_extension.py").write_text(
+        f"CUDA_HOME = None\ndef load(): {lock_class}('lock')"
+    )
+
+
+@pytest.mark.parametrize(("lock_class", "stale"), [("FileBaton", ["flat", "own"]), ("FileLock", [])])
+def test_a_lock_file_is_stale_only_for_a_torch_that_would_wait_for_it(doctor, tmp_path, lock_class, stale):
+    stand_in_torch(tmp_path, lock_class)
+    own = f"py{sys.version_info.major}{sys.version_info.minor}"
+    for folder in ("flat", f"{own}_cpu/own", f"{own}_cu121/other_cuda", "py39_cpu/other_python"):
+        (tmp_path / "my ops" / folder).mkdir(parents=True)
+        (tmp_path / "my ops" / folder / "lock").touch()
+    assert re.findall(r"build lock of (\w+)", doctor().get("stale-build-lock", "")) == stale
+
+
 def test_a_lock_is_stale_only_when_nothing_builds_and_is_never_removed(doctor, tmp_path):
+    stand_in_torch(tmp_path, "FileBaton")
     stale, live = tmp_path / "my ops/cpu_adam/lock", tmp_path / "my ops/py311_cpu/fused_adam/lock"
     for lock in (stale, live):
         lock.parent.mkdir(parents=True)

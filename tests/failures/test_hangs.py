@@ -181,6 +181,29 @@ def test_a_stale_lock_is_told_from_a_live_build(jobs):
     assert job.stderr.count("[op-building]") == 1
 
 
+def test_a_wait_for_the_kernels_lock_is_a_build_even_with_no_builder_in_sight(jobs):
+    """As in torch 2.14.1, where the file outlives the build."""
+    source = """
+        def _import_module_from_library():
+            open("loading", "w").close()
+            time.sleep(600)
+        def _jit_compile(build_directory):
+            await_file("built")
+            _import_module_from_library()
+        os.mkdir("tiny"); open("tiny/lock", "w").close()
+        _jit_compile("tiny")
+    """
+    job = jobs.run(source, ranks=1, options=("--hang-after", "1"))
+    job.expect("tiny is being compiled")
+    assert verdicts(jobs.stacks()["findings"]) == [("op-building", [])]
+    jobs.touch("built")
+    jobs.await_files("loading")
+    seen = jobs.stacks()
+    assert (seen["findings"], seen["stacks"][0]["state"]) == ([], "running")
+    stop(job)
+    assert jobs.findings == []
+
+
 def test_an_import_that_waits_for_a_child_for_ever(jobs, write):
     write("engine.py", "import subprocess\nsubprocess.run(['sleep', '600'])\n")
     job = jobs.run("import engine", ranks=1, options=("--hang-after", "1"))

@@ -177,8 +177,19 @@ def _host(host: Facts) -> Iterator[Finding]:
             "if you did not leave them running on purpose, run: kill "
             + " ".join(str(p["pid"]) for p in orphans),
         )
+
+
+def _locks(host: Facts, python: Facts, torch: Facts | None) -> Iterator[Finding]:
+    """A file with no builder is a fault only for a torch that would wait for it."""
+    device = r"\w+"
+    if torch:
+        device = f"cu{torch['cuda'].replace('.', '')}" if torch["cuda"] else r"(?!cu)\w+"
+    version = "".join(map(str, python.get("version", ())[:2]))
     for lock in host["locks"]:
-        yield lock_finding(**lock)
+        subfolder = os.path.dirname(os.path.dirname(os.path.relpath(lock["path"], host["extensions_root"])))
+        is_own = not subfolder or re.fullmatch(rf"py{version}[a-z]*_{device}", subfolder)
+        if lock["builders"] or (is_own and python.get("waits_on_lock_files")):
+            yield lock_finding(**lock)
 
 
 def _first_line(tool: Facts | None) -> str:
@@ -228,6 +239,7 @@ def doctor_findings(answers: Mapping[str, Answer], seconds: float) -> list[Findi
     findings += _tools(facts["tools"], python) if "tools" in facts else ()
     findings += _cuda(facts["torch"]) if "torch" in facts else ()
     findings += _host(facts["host"]) if "host" in facts else ()
+    findings += _locks(facts["host"], python, facts.get("torch")) if "host" in facts else ()
     is_healthy = all(finding.severity == "info" for finding in findings)
     summary = "no problem found in this environment." if is_healthy else "what this environment has."
     findings.append(_check("environment", summary, _inventory(facts)))

@@ -332,13 +332,14 @@ _ROWS = (
     ),
     KnownFailure(
         "stale-build-lock",
-        "a build lock was left behind by a killed build of {op}; every job that needs it waits for ever.",
+        "a build lock of {op} was left behind, by a killed build or by a newer torch; this torch waits for "
+        "it for ever.",
         ("make sure that no other host is building in that folder, then run: rm {lock}",),
     ),
     KnownFailure(
         "op-building",
         "{op} is being compiled, which is not a fault. It can take minutes, and happens once.",
-        ("let it finish: a killed build leaves a lock that hangs later runs.",),
+        ("let it finish: a killed build can leave a lock that hangs later runs.",),
         severity="info",
     ),
     KnownFailure(

@@ -205,7 +205,8 @@ def _build_findings(ranks: Sequence[Rank]) -> list[Finding]:
     ):
         builds: list[Build] = [rank.build for rank in group if rank.build]
         builders = sorted({pid for build in builds for pid in build.builders})
-        finding = lock_finding(builds[0].lock, builds[0].op, builders, builds[0].is_foreign)
+        first = builds[0]
+        finding = lock_finding(first.lock, first.op, builders, first.is_foreign, first.is_advisory)
         states = [
             f"{name_ranks(numbers(alike)).capitalize()}: {state_of(alike[0])}{location(alike[0].stack)}."
             for alike in _grouped(group, state_of)

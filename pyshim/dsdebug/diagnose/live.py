@@ -28,6 +28,7 @@ class Build:
     lock: str
     builders: tuple[int, ...] = ()
     is_foreign: bool = False
+    is_advisory: bool = False  # The kernel frees it when its holder dies, so it is never stale.
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,15 @@ from dsdebug.diagnose.failures import FAILURES
 from dsdebug.diagnose.findings import Finding
 
 
-def lock_finding(path: str, op: str, builders: Iterable[int], is_foreign: bool = False) -> Finding:
+def lock_finding(
+    path: str, op: str, builders: Iterable[int], is_foreign: bool = False, is_advisory: bool = False
+) -> Finding:
     """`op-building` or `stale-build-lock`, for a lock that probe.build_locks has inspected."""
     if pids := ", ".join(map(str, builders)):
         return FAILURES["op-building"].finding(evidence=[f"{path} is in use by pid {pids}."], op=op)
+    if is_advisory:
+        evidence = [f"{path} is held by a process that cannot be seen from here, perhaps on another host."]
+        return FAILURES["op-building"].finding(evidence=evidence, op=op)
     evidence = [f"No process on this host holds {path} or compiles beside it."]
     finding = FAILURES["stale-build-lock"].finding(evidence=evidence, op=op, lock=shlex.quote(path))
     if is_foreign:

@@ -31,7 +31,10 @@ def _read_rank(rank: Json, host: str) -> Rank:
         "threads": tuple((thread["name"], read_frames(thread["stack"])) for thread in rank["threads"] or ()),
         "wait": rank["wait"] and _read_wait(rank["wait"]),
         "counts": None if counts is None else {channel: made[0] for channel, made in counts.items()},
-        "build": build and Build(build["op"], build["path"], tuple(build["builders"]), build["is_foreign"]),
+        "build": build
+        and Build(
+            build["op"], build["path"], tuple(build["builders"]), build["is_foreign"], build["is_advisory"]
+        ),
         "model": model and Model(**model),
         "holds_gil": bool(rank["holds_gil"]),
         "exception": exception,

@@ -230,7 +230,7 @@ class Witness:
             **{key: facts.get(key) for key in ("world", "rendezvous", "model")},
             "rank": rank.rank,
             "pid": rank.pid,
-            "build": lock,
+            "build": lock and {**lock, "is_advisory": said["build"]["is_advisory"]},
             "memory": record.memory,
             "still_for": record.activity.still_for,
             "is_idle": answer is not None and record.activity.is_idle(rank.pid),

@@ -23,6 +23,20 @@ def _version(package: str) -> "str | None":
         return "(version unknown)"
 
 
+def _waits_on_lock_files() -> bool:
+    """Newer releases of torch take the kernel's lock on the file instead, and never remove it."""
+    from importlib.util import find_spec
+
+    spec = find_spec("torch")
+    try:
+        with open(
+            os.path.join(os.path.dirname(spec and spec.origin or ""), "utils/cpp_extension.py"), "rb"
+        ) as file:
+            return b"FileBaton(" in file.read()
+    except OSError:
+        return False
+
+
 def python() -> "dict[str, object]":
     import sysconfig
 
@@ -33,6 +47,7 @@ def python() -> "dict[str, object]":
         "header": header,
         "has_header": os.path.exists(header),
         "packages": {name: _version(name) for name in ("torch", "deepspeed", "debugpy")},
+        "waits_on_lock_files": _waits_on_lock_files(),
     }
 
 

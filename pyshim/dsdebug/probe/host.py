@@ -13,6 +13,7 @@ def host_facts(port: int) -> dict[str, object]:
     table = processes()
     sockets = listening_sockets(port)
     cgroup = memory_cgroup()
+    root = extensions_root(os.environ)
     return {
         "shm": shutil.disk_usage("/dev/shm")._asdict() if os.path.isdir("/dev/shm") else None,
         "memory": host_memory(),
@@ -23,5 +24,6 @@ def host_facts(port: int) -> dict[str, object]:
             asdict(process) for pid, process in table.items() if sockets and holds(pid, sockets)
         ],
         "orphans": [asdict(process) for process in orphaned_ranks(table)],
-        "locks": [asdict(lock) for lock in build_locks(extensions_root(os.environ))],
+        "locks": [asdict(lock) for lock in build_locks(root)],
+        "extensions_root": str(root),
     }

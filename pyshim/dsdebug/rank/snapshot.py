@@ -47,10 +47,16 @@ def _device_memory() -> int | None:
 def _occupation(frame: FrameType | None) -> Json:
     """Waits that are no collective: for an op's build, for a child, or in a debugger that is not ours."""
     found: Json = {}
+    is_built = False
     for outer in stacks.outward(frame):
         path, function = outer.f_code.co_filename, outer.f_code.co_name
-        if function == "_jit_compile" and (folder := outer.f_locals.get("build_directory")):
-            found["build"] = {"lock": os.path.abspath(os.path.join(folder, "lock"))}
+        if function == "_import_module_from_library":
+            is_built = True
+        elif (
+            function == "_jit_compile" and not is_built and (folder := outer.f_locals.get("build_directory"))
+        ):
+            lock = os.path.abspath(os.path.join(folder, "lock"))
+            found["build"] = {"lock": lock, "is_advisory": "FileBaton" not in outer.f_globals}
         elif function == "do_wait_suspend" or (function == "trace_dispatch" and path.endswith("bdb.py")):
             found["in_debugger"] = True
         elif outer is frame and path.endswith(("/subprocess.py", "/selectors.py")):
