@@ -18,6 +18,11 @@ def only(result):
         "import subprocess\nsubprocess.Popen(f'bash {script} {out}', shell=True)",
         "from deepspeed.launcher import runner\nrunner.main(['fit.py'])",
         "import torch.multiprocessing as mp\nmp.spawn(fit, nprocs=2)",
+        "import os\ndef print_and_run(c): print(c); os.system(c)\nprint_and_run('deepspeed fit.py')",
+        "import os\ncmd = 'deepspeed fit.py'\nprint(cmd)\nos.system(cmd)\ndeepspeed.initialize()",
+        "import os\nprint(cmd := 'deepspeed fit.py')\nos.system(f'git pull && {cmd}')\nTrainer()",
+        "import subprocess\nprint(subprocess.check_output(['deepspeed', 'fit.py']).decode())\nTrainer()",
+        "import os\ndef run(c): os.system(c)\nlog.info(f'{run(\"deepspeed fit.py\")}')",
     ],
 )
 def test_a_driver_is_never_run_as_ranks(generated, text):
@@ -37,6 +42,22 @@ def test_a_driver_is_never_run_as_ranks(generated, text):
     ],
 )
 def test_a_training_script_is_the_program(generated, text):
+    assert only(generated(text, name="fit.py"))["program"] == "${workspaceFolder}/fit.py"
+
+
+@pytest.mark.parametrize(
+    ("command", "mention"),
+    [
+        ("['git', 'log']", "USAGE = 'deepspeed fit.py --x 1'"),
+        ("['git', '-C', folder, 'log']", "for package in ('deepspeed',): pass"),
+        ("command", "logging.info(f'deepspeed {deepspeed.__version__}')"),
+        ("command", "print('deepspeed --num_gpus {} fit.py'.format(2))"),
+        ("command", "assert ranks, 'deepspeed --num_gpus %d fit.py' % 2"),
+        ("command", "raise SystemExit('deepspeed fit.py')"),
+    ],
+)
+def test_a_training_script_may_talk_of_its_launcher_and_run_something_else(generated, command, mention):
+    text = f"import subprocess\nsubprocess.check_output({command})\n{mention}\ndeepspeed.initialize()"
     assert only(generated(text, name="fit.py"))["program"] == "${workspaceFolder}/fit.py"
 
 

@@ -4,7 +4,7 @@ import ast
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +32,11 @@ _LAUNCHER = (
 )
 _LAUNCH_LINE = re.compile(rf"(?:^|&&|[;\n])\s*(?:\w+=\S* +|nohup +)*{_LAUNCHER}\s+(?:[-{{%\\]|\S+\.py|$)")
 _SHELL_SCRIPT = re.compile(r"^(?:ba)?sh\s|\.sh\b")
+_CHORE = re.compile(r"(?:git|nvidia-smi|pip3?|cp|mv|rm|mkdir|ls|du|df|tar|rsync|aws|gsutil) [^;&|\n]*")
+_SHOWS_TEXT = re.compile(
+    r"(?:.*\.)?(?:p?print|print_rank_?0|rank0_print|exit|std(?:out|err)\.write|warn|error)"
+    r"|(?i:.*log\w*)\.(?:log|debug|info|warning|critical)|.*(?:Error|Exception|Exit|ArgumentParser)"
+)
 
 
 def from_python(
@@ -117,18 +122,33 @@ def _string(node: ast.AST) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else "{}"
 
 
-def _command_lines(tree: ast.Module) -> list[str]:
-    """Strings and lists that could be commands. Docstrings and help texts only talk of them."""
-    prose = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
-    prose |= {
-        id(n.value)
-        for n in ast.walk(tree)
-        if isinstance(n, ast.keyword) and n.arg in ("help", "choices", "epilog")
-    }
-    lines = []
+def _prose(tree: ast.Module) -> set[int]:
+    """The ids of the nodes that only talk of commands: docstrings, help texts and messages."""
+    pending = [part for name, call in _calls(tree) if _SHOWS_TEXT.fullmatch(name) for part in call.args]
     for node in ast.walk(tree):
-        if id(node) in prose:
-            continue
+        if (isinstance(node, ast.Expr) and not isinstance(node.value, ast.Call)) or (
+            isinstance(node, ast.keyword) and node.arg in ("help", "choices", "epilog", "usage")
+        ):
+            pending.append(node.value)
+        elif isinstance(node, ast.Assert) and node.msg:
+            pending.append(node.msg)
+    prose = set()
+    while pending:
+        prose.add(id(text := pending.pop()))
+        # What a message calls or assigns may still run: print(run("deepspeed fit.py")).
+        if isinstance(text, ast.JoinedStr):
+            pending += text.values
+        elif isinstance(text, ast.BinOp):
+            pending += [text.left, text.right]
+        elif isinstance(text, ast.Call) and isinstance(text.func, ast.Attribute):
+            pending.append(text.func.value)
+    return prose
+
+
+def _command_lines(nodes: Iterable[ast.AST]) -> list[str]:
+    """Strings and lists that could be commands."""
+    lines = []
+    for node in nodes:
         if isinstance(node, ast.List | ast.Tuple):
             lines.append(" ".join(map(_string, node.elts)) + " ")
         elif isinstance(node, ast.Constant | ast.JoinedStr):
@@ -136,17 +156,29 @@ def _command_lines(tree: ast.Module) -> list[str]:
     return lines
 
 
+def _says_what_it_runs(call: ast.Call) -> bool:
+    """If not, any string in the file may be its command."""
+    nodes = [node for argument in call.args for node in ast.walk(argument)]
+    lines = _command_lines(nodes)
+    is_literal = not any(isinstance(node, ast.Name) for node in nodes)
+    return bool(lines) and (is_literal or _CHORE.fullmatch(lines[0]) is not None)
+
+
 def _is_driver(tree: ast.Module) -> bool:
-    names = [name for name, _ in _calls(tree)]
+    calls = _calls(tree)
+    names = [name for name, _ in calls]
     if any(map(_STARTS_RANKS.fullmatch, names)):
         return True
-    if not any(map(_STARTS_PROCESS.fullmatch, names)):
+    starts = [call for name, call in calls if _STARTS_PROCESS.fullmatch(name)]
+    if not starts:
         return False
-    lines = _command_lines(tree)
+    trains, prose = any(map(_TRAINS.fullmatch, names)), _prose(tree)
+    sources: Sequence[ast.AST] = starts if trains and all(map(_says_what_it_runs, starts)) else [tree]
+    lines = _command_lines(node for source in sources for node in ast.walk(source) if id(node) not in prose)
     if any(map(_LAUNCH_LINE.search, lines)):
         return True
     is_hint = any(_SHELL_SCRIPT.search(line) or re.fullmatch(_LAUNCHER, line) for line in lines)
-    return is_hint and not any(map(_TRAINS.fullmatch, names))
+    return is_hint and not trains
 
 
 def _options(tree: ast.Module) -> list[tuple[list[str], dict[str | None, ast.expr]]]:
