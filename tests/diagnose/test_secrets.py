@@ -48,6 +48,39 @@ def test_text(text, shown):
     assert redact_text(text) == shown
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "is_hidden"),
+    [
+        ("instance_token", "sks", False),
+        ("initializer_token", "toy", False),
+        ("user_token", "<human>", False),
+        ("system_token", "[INST]", False),
+        ("token", "<s>", False),
+        ("token", "sks", True),
+        ("user_token", "hunter2", True),
+        ("user_token", "<0123456789abcdef0123>", True),
+        ("HF_TOKEN", "sks", True),
+        ("auth_token", "<s>", True),
+        ("password", "<s>", True),
+        ("use_wandb", "0a" * 20, True),
+        ("WANDB", "0a" * 20, True),
+        ("wandb_project", "sft", False),
+        ("revision", "0a" * 20, False),
+    ],
+)
+def test_a_value_settles_what_its_name_leaves_open(name, value, is_hidden):
+    shown = "<hidden>" if is_hidden else value
+    assert redact_text(f"{name}={value} --{name} '{value}'") == f"{name}={shown} --{name} '{shown}'"
+    assert redact_argv([f"{name}={value}", f"--{name}", value]) == [f"{name}={shown}", f"--{name}", shown]
+
+
+def test_a_sentence_keeps_its_text_token():
+    for text in ("unexpected token: '<s>'", "unexpected token: 'end of block'", "no response token: 128007"):
+        assert redact_text(text) == text
+    for text in ("bad access token: <s>", "bad auth token: abc", "your new token: hunter2"):
+        assert redact_text(text).endswith("token: <hidden>")
+
+
 def test_argv():
     argv = [
         "env",

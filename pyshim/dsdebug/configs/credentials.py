@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from dsdebug.configs.shell.unknowns import MARK
-from dsdebug.diagnose.secrets import HIDDEN, looks_secret, redact_text
+from dsdebug.diagnose import secrets
+from dsdebug.diagnose.secrets import HIDDEN, redact_text
 
 _NO_SECRET = re.compile(r"(?i)|true|false|none|null|yes|no|[01]|--.*|<\|.*\|>|\S*\.(?:json|pem|txt|ya?ml)")
 _REFERENCE = re.compile(r"\$\{(?:env|input|command|config):[^}]*\}")
@@ -13,7 +14,7 @@ Reference = Callable[[str], str]  # a variable's name -> the text that stands fo
 
 
 def is_secret(name: str, value: str) -> bool:
-    if not looks_secret(name) or _NO_SECRET.fullmatch(value):
+    if not secrets.is_secret(name, value) or _NO_SECRET.fullmatch(value):
         return False
     # A number under a name such as TRAIN_TOKEN counts tokens.
     return not ("token" in name.lower() and re.fullmatch(r"[0-9.eE]{1,16}[KMBTkmbt]?", value))

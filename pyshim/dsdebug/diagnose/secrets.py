@@ -23,11 +23,20 @@ _SECRET_KEY_WORDS = frozenset({
     "encryption", "gemini", "hf", "licence", "license", "master", "ngc", "openai", "private", "secret",
     "service", "signing", "ssh", "storage", "subscription", "wandb",
 })  # fmt: skip
+# With one of these in its name a token is a credential, however much it looks like text.
+_SECRET_TOKEN_WORDS = _SECRET_KEY_WORDS | _SECRET_LAST_WORDS | {
+    "admin", "bearer", "bot", "ci", "face", "gh", "git", "github", "gitlab", "hub", "huggingface", "id",
+    "jupyter", "key", "login", "mlflow", "modelscope", "neptune", "oauth", "refresh", "security", "session",
+    "slack", "vault",
+}  # fmt: skip
 # A name that ends like this says where a secret is, or whether to use one.
 _HARMLESS_LAST_WORDS = frozenset({"dir", "file", "folder", "path", "name", "helper", "env", "var"})
 _SWITCH_VALUES = frozenset({"true", "false", "yes", "no", "none", "null", ""})
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_MARKUP_TOKEN = re.compile(r"(?!.*[A-Za-z0-9]{16})(?:<\S{1,40}>|\[\S{1,40}\])")
+_SHORT_TOKEN = re.compile(r"[A-Za-z]{1,5}|[0-9]{1,6}|[!-/:-@\[-`{-~]{1,4}|[a-z]{1,12}(?: [a-z]{1,12}){2,}")
+_WANDB_KEY = re.compile(r"(?:local-)?[0-9a-fA-F]{40}")
 _VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|(?i:(?:bearer|basic|token) +)?[^\s"'&]+)"""
 _NAMED_VALUE = re.compile(
     r"(?<![\w.-])(?:(?P<flag>--[\w.-]{1,80})(?:[\"'], *| +)(?![\"']?--)"
@@ -60,14 +69,39 @@ def looks_secret(name: str) -> bool:
     return "webhook" in words or (last == "pwd" and bool(before))
 
 
+def is_secret(name: str, value: str) -> bool:
+    """The same, where the value can settle what the name leaves open."""
+    if "wandb" in name.lower() and _WANDB_KEY.fullmatch(value):
+        return True
+    return looks_secret(name) and value.lower() not in _SWITCH_VALUES and not _is_text_token(name, value)
+
+
+def _is_text_token(name: str, value: str) -> bool:
+    *before, last = (word.lower() for word in _WORD.findall(name))
+    if last != "token" or any(
+        word in _SECRET_TOKEN_WORDS or word.endswith(_SECRET_ENDINGS) for word in before
+    ):
+        return False
+    return bool(_MARKUP_TOKEN.fullmatch(value) or (before and _SHORT_TOKEN.fullmatch(value)))
+
+
+def _is_secret_at(match: re.Match[str], value: str) -> bool:
+    # In a sentence the word before belongs to the name: "unexpected token: 'end'".
+    before = re.search(r"[A-Za-z]+ \Z", match.string[max(match.start() - 20, 0) : match.start()])
+    if before and match[0] == "token: ":
+        return value.lower() not in _SWITCH_VALUES and not _is_text_token(f"{before[0]}token", value)
+    return is_secret(match["flag"] or match["name"], value)
+
+
 def redact_text(text: str) -> str:
     """Hides `NAME=value`, `--flag value` and `"name": "value"` secrets, logins in URLs and known tokens."""
     pieces, copied = [], 0
     for match in _NAMED_VALUE.finditer(text):
-        if match.start() < copied or not looks_secret(match["flag"] or match["name"]):
+        name = match["flag"] or match["name"]
+        if match.start() < copied or not (looks_secret(name) or "wandb" in name.lower()):
             continue
         value = _VALUE_AT.match(text, match.end())
-        if value and value[0].strip("\"',)").lower() not in _SWITCH_VALUES:
+        if value and _is_secret_at(match, value[0].strip("\"',);")):
             quote = value[0][0] if value[0][0] in "\"'" else ""
             pieces += [text[copied : match.end()], quote, HIDDEN, quote]
             copied = value.end()
@@ -79,15 +113,15 @@ def redact_text(text: str) -> str:
 def redact_argv(argv: Iterable[str]) -> list[str]:
     """The same for a list of arguments, where a value may hold spaces."""
     shown = []
-    after_secret_flag = False
+    flag = ""
     for word in argv:
         name, equals, value = word.partition("=")
         is_name = re.fullmatch(r"[\w.+-]+", name) is not None
-        if after_secret_flag and not word.startswith("--") and word.lower() not in _SWITCH_VALUES:
+        if not word.startswith("--") and is_secret(flag, word):
             shown.append(HIDDEN)
-        elif equals and is_name and looks_secret(name) and value.lower() not in _SWITCH_VALUES:
+        elif equals and is_name and is_secret(name, value):
             shown.append(f"{name}={HIDDEN}")
         else:
             shown.append(redact_text(word))
-        after_secret_flag = word.startswith("-") and not equals and is_name and looks_secret(word)
+        flag = word if word.startswith("-") and not equals and is_name else ""
     return shown

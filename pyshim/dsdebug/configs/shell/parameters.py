@@ -128,7 +128,7 @@ def _defaulted(expander: "Expander", part: Parameter, value: Value | None) -> Va
     is_optional = part.name != "PATH" and part.name.endswith(("PATH", "PRELOAD"))
     if action == "-" and operand and is_optional and part.name not in context.state.variables:
         text = None
-    if text is None and not operand and context.setting.is_secret(part.name, "?"):
+    if text is None and not operand and context.setting.is_secret(part.name, "any value"):
         return context.missing(part.name)
     is_absent = text is None or value == [] or (part.operator[0] == ":" and context.is_empty(text) is True)
     if action == "+":
