@@ -94,6 +94,22 @@ def test_migration_changes_only_what_it_must(tmp_path, target, saved_as):
             {"args": ["launch", "fit.py"], "program": "/e/bin/accelerate"},
             {"command": ["/e/bin/accelerate", "launch", "fit.py"]},
         ),
+        (
+            {"program": "/e/lib/python3.10/site-packages/torch/distributed/launch.py", "args": ["fit.py"]},
+            {"command": ["/e/bin/python", "-m", "torch.distributed.launch", "fit.py"]},
+        ),
+        (
+            {"program": "/e/lib/python3.10/site-packages/deepspeed/launcher/runner.py", "args": ["fit.py"]},
+            {"program": "fit.py", "launcherArgs": [], "python": "/e/bin/python", "args": []},
+        ),
+        (
+            {"program": "deepspeed", "args": '${file} \'$A\' "*;" \\> ${env:HOME}/a "${input:b}"'},
+            {
+                "program": "${file}",
+                "launcherArgs": [],
+                "args": ["$A", "*;", ">", "${env:HOME}/a", "${input:b}"],
+            },
+        ),
     ],
 )
 def test_a_stock_entry_has_a_quick_fix(old, new):
@@ -101,6 +117,35 @@ def test_a_stock_entry_has_a_quick_fix(old, new):
     ((start, end, replacement, _),) = launch_json.stock_entries(text)
     assert json.loads(text[start:end])["type"] == "python"
     assert json.loads(replacement) == {"type": "deepspeed", "request": "launch", **new}
+
+
+@pytest.mark.parametrize("program", ["deepspeed", "torchrun"])
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ("fit.py data/*.json", "'*'"),
+        ("fit.py $HOME/out", "'$'"),
+        ('fit.py "it\'s ${HOME}"', "'$'"),
+        ("fit.py ~/out", "'~'"),
+        ("fit.py > log.txt 2>&1", "'>'"),
+        ("${command:pickArgs}", "${command:pickArgs}"),
+        ("fit.py ${input:flags}", "${input:flags}"),
+    ],
+)
+def test_arguments_that_need_a_shell_are_left_alone(tmp_path, program, args, cause):
+    entry = {"type": "debugpy", "request": "launch", "program": program, "args": args}
+    result = generate(None, json.dumps(entry), tmp_path)
+    (note,) = result.notes
+    assert result.configs[0].body == entry
+    assert f'left as it is: its "args" string needs a shell for {cause}' in note
+
+
+@pytest.mark.parametrize(("source", "stays"), [(".vscode/launch.json", True), ("old.json", False)])
+def test_the_note_on_a_secret_is_true_of_the_written_file(tmp_path, target, source, stays):
+    (tmp_path / source).write_text(OLD.replace('"sft",', '"sft", "env": {"HF_TOKEN": "hunter2"},'))
+    notes = dsdebug(tmp_path, "--write", source).stderr
+    assert ("hunter2" in target.read_text()) == ("its value stays in launch.json" in notes) == stays
+    assert ("the config has ${env:HF_TOKEN}" in notes) != stays
 
 
 def test_migration_warns_of_flags_that_do_not_do_what_they_seem_to(tmp_path):

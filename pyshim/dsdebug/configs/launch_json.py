@@ -55,7 +55,7 @@ def from_launch_json(text: str, workspace: Path) -> Generated:
     notes = [note for found in conversions for note in found.notes]
     notes += map(credentials.export_note, dict.fromkeys(secrets))
     converted = apply(text, (Edit(*found[:3]) for found in conversions))
-    if converted == text:
+    if converted == text and not any(found.notes for found in conversions):
         notes.append("No entry runs a launcher under stock debugpy, so none was converted.")
     inputs = tuple(
         Input(str(item["id"]), str(item.get("description", "")), item)
@@ -120,6 +120,23 @@ def entries_for(text: str, generated: Generated) -> list[jsonc.Node]:
     """Where each config stands in the text that it was merged into."""
     first = {_identity(entry.plain()): entry for entry in reversed(entries_of(jsonc.parse(text)))}
     return [first[_identity(config.body)] for config in generated.configs]
+
+
+def notes_for(text: str, generated: Generated) -> list[str]:
+    """The notes that are true of the text that it was merged into, where an old secret stays."""
+    kept: list[str] = []
+    for entry in entries_of(jsonc.parse(text)):
+        without_secrets(entry.plain(), kept)
+    notes = list(generated.notes)
+    for name in dict.fromkeys(kept):
+        if (note := credentials.export_note(name)) in notes:
+            if f"${{env:{name}}}" not in text:
+                notes.remove(note)
+            notes.append(
+                f"{name} looks secret, and its value stays in launch.json. "
+                f"Replace it with ${{env:{name}}}, and export it where the editor starts."
+            )
+    return notes
 
 
 def _free_name(name: str, taken: set[str]) -> str:

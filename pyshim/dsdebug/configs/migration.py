@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dsdebug.configs import credentials, launchers
+from dsdebug.configs.entries import editor_would_expand
 from dsdebug.configs.json_edits import Edit, Editor, apply, inline
 from dsdebug.configs.jsonc import Member, Node
 from dsdebug.errors import UserError
 
 _STOCK_TYPES = ("debugpy", "python")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\{[^{}]*\}""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"[$`*?\[<>|&;(\n]|\{[^{}\s]*(?:,|\.\.)|(?<![^\s=])~|(?<!\S)#")
+_ANY_WORDS = re.compile(r"\$\{(?:command|config|env|input):[^{}]*\}")
 
 
 class Conversion(NamedTuple):
@@ -76,6 +80,22 @@ def _words(node: Node | None) -> list[str]:
         raise UserError(f"its arguments cannot be split: {str(error).lower()}.") from None
 
 
+def _shell_part(text: str) -> str | None:
+    """What a list cannot say of an "args" string, which debugpy hands to a shell."""
+
+    def unprotected(match: re.Match[str]) -> str:
+        piece = match[0]
+        if piece[0] in "\\'":
+            return "_"
+        rest = re.sub(r"\$\{[^{}]*\}", lambda m: "" if editor_would_expand([m[0]]) else m[0], piece)
+        return "_" + "".join(re.findall("[$`]", rest))
+
+    if words := next(filter(_ANY_WORDS.fullmatch, text.split()), None):
+        return f"{words}, which may stand for several arguments"
+    syntax = _SHELL_SYNTAX.search(_QUOTED.sub(unprotected, text.strip()))
+    return repr(syntax[0][0]) if syntax else None
+
+
 def _member(entry: Node, *keys: str) -> Member | None:
     return next(
         (m for m in reversed(entry.members) if m.key in keys and m.value and m.value.scalar != ""), None
@@ -88,12 +108,19 @@ def _convert_stock(editor: Editor, entry: Node, changes: _Changes) -> None:
         return
     name = str(target.value.scalar)
     head = ["python", "-m", name] if target.key == "module" else [name]
+    in_site_packages = re.match(r"(.+)/lib(?:64)?/python[0-9.]+/site-packages/", name)
+    installed = f"{in_site_packages[1]}/bin/deepspeed" if in_site_packages else name
+    python = None if _member(entry, "python", "pythonPath") else launchers.environment_python(installed)
     if name == "deepspeed" or name.endswith("/deepspeed/launcher/runner.py"):
-        head = ["deepspeed"]
+        head = [installed if python else "deepspeed"]
     elif match := re.search(r"/(torch/distributed/(?:run|launch)|accelerate/commands/launch)\.py$", name):
-        head = ["python", "-m", match[1].replace("/", ".")]
+        head = [python or "python", "-m", match[1].replace("/", ".")]
     if not launchers.recognise([*head, "launch"]):
         return
+    if args and args.kind == "string" and (part := _shell_part(str(args.scalar))):
+        raise UserError(
+            f'its "args" string needs a shell for {part}. Write "args" as a list that names the script.'
+        )
     words = _words(args)
     launcher = launchers.recognise([*head, *words])
     if launcher is None:
@@ -103,11 +130,7 @@ def _convert_stock(editor: Editor, entry: Node, changes: _Changes) -> None:
     if not members:
         _as_command(editor, entry, target, [*head, *words], changes)
         return
-    in_site_packages = re.match(r"(.+)/lib/python[0-9.]+/site-packages/", name)
-    python = launchers.environment_python(
-        f"{in_site_packages[1]}/bin/deepspeed" if in_site_packages else name
-    )
-    if python and not _member(entry, "python", "pythonPath"):
+    if python:
         members["python"] = python
     written = f",{editor.gap_before(target.key_start)}".join(
         f'"{key}": {inline(v)}' for key, v in members.items()
