@@ -258,6 +258,16 @@ def test_a_secret_inside_a_longer_argument_is_cut_out_of_it(generated):
     assert body["command"][-1] == "torchrun t.py --hub_token ${env:HUB_TOKEN} --lr 1"
 
 
+def test_a_text_token_is_written_and_a_wandb_key_is_not(generated):
+    key = "0a" * 20
+    result = generated(
+        f"export MY_WANDB={key}\nINSTANCE_TOKEN=sks\n"
+        f"deepspeed t.py --instance_token $INSTANCE_TOKEN --user_token '<human>' --use_wandb {key}"
+    )
+    assert args(result)[1::2] == ["sks", "<human>", "${env:USE_WANDB}"]
+    assert key not in json.dumps(result.to_json())
+
+
 def test_secrets_are_never_written(generated):
     result = generated(
         "export WANDB_API_KEY=hunter1\nHF_TOKEN=hunter2\nexport https_proxy=http://me:hunter3@proxy:80\n"
@@ -308,6 +318,26 @@ def test_a_pasted_command_has_no_script_to_run(tmp_path):
     assert [(config.body["args"], config.ranks) for config in result.configs] == [(["--a", "b c"], 2)]
     with pytest.raises(UserError, match="found no launch"):
         generate(None, "ls -l", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        "$ A=1 deepspeed t.py \\\n> --lr 1e-4 \\\n> --epochs 2",
+        "A=1 deepspeed t.py \\\r\n>   --lr 1e-4 \\\r\n>   --epochs 2\r\n",
+        "$ export A=1\n$ deepspeed t.py --lr \\\n> 1e-4 --epochs 2 \\\n> > log.txt\n$",
+        "root@abc:/workspace# A=1 deepspeed t.py --lr 1e-4 --epochs 2",
+        "(env) u@h:~/x$ export A=1\n(env) u@h:~/x$ deepspeed t.py --lr 1e-4 --epochs 2",
+        "[u@h x]$ export A=1\nu@mac x % deepspeed t.py --lr 1e-4 --epochs 2",
+        "$\xa0A=1 deepspeed\xa0t.py \\\xa0\n\xa0\xa0--lr\xa01e-4 --epochs 2",
+        "# deepspeed old.py\nA=1 deepspeed t.py --lr 1e-4 --epochs 2 \\\n> log.txt",
+        "$ A=1 deepspeed t.py \\\n--lr 1e-4 --epochs 2 \\\n> log.txt",
+    ],
+)
+def test_a_paste_gives_what_the_typed_command_gives(tmp_path, pasted):
+    typed = generate(None, "A=1 deepspeed t.py --lr 1e-4 --epochs 2", tmp_path)
+    result = generate(None, pasted, tmp_path)
+    assert (result.to_json(), result.notes) == (typed.to_json(), typed.notes)
 
 
 def test_a_script_with_no_launch_still_gets_its_own_config(generated):

@@ -1,6 +1,5 @@
 """Debug configs for a shell script or a pasted command line."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from dsdebug.configs import credentials
 from dsdebug.configs.entries import label_of
 from dsdebug.configs.model import DebugConfig, Generated, Input
+from dsdebug.configs.pasted import as_typed
 from dsdebug.configs.script_configs import ScriptConfigs
 from dsdebug.configs.script_launches import launches_in, may_launch, unknowns_in
 from dsdebug.configs.shell.evaluate import Script
@@ -24,7 +24,7 @@ def from_shell(
     path: Path | None, text: str, workspace: Path, values: Mapping[str, str], script_args: Sequence[str]
 ) -> Generated:
     if path is None:
-        text = re.sub(r"\A\s*[$%] ", "", text)  # the prompt, copied along
+        text = as_typed(text)
     script = Script(text, str(path or "bash"), may_launch, credentials.is_secret)
     context = script.evaluate(str(workspace), values, script_args)
     if path:
