@@ -23,6 +23,8 @@ CASES = [
     ({"bf16.enabled": True}, "config-unknown-key warning", '"bf16.enabled"', {"bf16": {"enabled": True}}),
     (zero(sub_group_size="Auto"), "config-invalid error", '"Auto"', zero(sub_group_size="auto")),
     ({"flavour": 1}, "config-unknown-key warning", '"flavour"', {}),
+    ({"name": "run1"}, "config-unknown-key warning", '"name"', {}),
+    ({"overlap_com": True}, "config-unknown-key warning", '"overlap_com"', zero(overlap_comm=True)),
     (zero(overlap_com=True), "config-invalid error", '"overlap_com"', zero(overlap_comm=True)),
     (
         zero(gradient_clipping=1),
@@ -151,6 +153,13 @@ def test_a_fault_is_marked_and_fixed(settings, kind, marked, fixed):
 )
 def test_a_sound_config_has_no_findings(text):
     assert remarks_on(text, world_size=8) == []
+
+
+def test_a_near_spelling_in_an_unrelated_block_is_no_home():
+    text = config_text(wandb={"enabled": True, "name": "run1"})
+    [remark] = remarks_on(text)
+    assert remark.summary.endswith("there is no such key in wandb.")
+    assert [describe(fix) for fix in remark.fixes] == ["Remove wandb.name"]
 
 
 def test_a_batch_mismatch_gives_the_values_that_would_work():

@@ -109,8 +109,13 @@ def _home_of(path: KeyPath, schema: Schema) -> KeyPath | None:
         return homes[key]
     if sibling := nearest(key, siblings):
         return (*at, sibling)
-    relation = nearest(key, homes, _VERY_ALIKE)
+    relation = nearest(key, (name for name, home in homes.items() if _is_near(home[:-1], at)), _VERY_ALIKE)
     return homes[relation] if relation else None
+
+
+def _is_near(block: KeyPath, at: KeyPath) -> bool:
+    """Whether a key could stray from `block` to `at`: from the top, one level up, or within a section."""
+    return not block or block[:-1] == at or block[:1] == at[:1]
 
 
 def _homes_seen_from(at: KeyPath, schema: Schema) -> dict[str, KeyPath]:
