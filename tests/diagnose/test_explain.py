@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -604,3 +605,57 @@ def test_the_command_reads_a_compressed_log_and_refuses_what_it_cannot_read(tmp_
         done = run_explain(tmp_path / name)
         assert done.returncode == 2
         assert words in done.stderr
+
+
+STEPS = "step\n" * 50
+
+
+@pytest.mark.parametrize("call", ["warn()", "try: 1 / 0\nexcept Exception: warn()"])
+def test_a_logging_error_is_harmless_and_leaves_a_later_failure_as_it_is(tmp_path, call):
+    (tmp_path / "train.py").write_text(f"import logging\ndef warn(): logging.warning('lr', 0.1)\n{call}")
+    log = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True).stderr
+    assert "--- Logging error ---" in log
+    assert explain(STEPS + log + "ValueError: image 7 is skipped\n" + STEPS) == []
+    [finding] = explain(STEPS + log + traceback("KeyError: 1"))
+    assert finding.summary == "a rank raised KeyError at train.py:12 in main."
+
+
+def test_logging_errors_of_two_ranks_are_harmless_when_they_interleave():
+    lines = ("--- Logging error ---\n" + traceback("TypeError: not all arguments converted")).splitlines(True)
+    assert explain("".join(line * 2 for line in lines)) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "failure"),
+    [
+        ("run.sh: line 3: 12 Aborted (core dumped) python train.py", "exit-status"),
+        ("Illegal instruction (core dumped)", "exit-status"),
+        ("Floating point exception (core dumped)", "exit-status"),
+        ("Command 'train' died with <Signals.SIGKILL: 9>.", "killed"),
+        ("process 0 terminated with signal SIGSEGV", "segfault"),
+        ("Process 12 got signal: <Signals.SIGHUP: 1>", "exit-status"),
+        ("*** JOB 7 ON node1 CANCELLED AT 2025-01-01T10:00:00 DUE TO TIME LIMIT ***", "exit-status"),
+        ("Detected 1 oom_kill event in StepId=7.0", "host-oom"),
+        ("node1: task 0: Out Of Memory", "host-oom"),
+        ("ERROR: Unexpected bus error encountered in worker.", "bus-error"),
+        ("ERROR: Unexpected segmentation fault encountered in worker.", "segfault"),
+    ],
+)
+def test_a_telling_line_is_found_amid_ordinary_output(line, failure):
+    assert verdicts(f"{STEPS}{line}\n{STEPS}") == [(failure, ())]
+
+
+def test_a_wrappers_log_file_is_found_amid_ordinary_output():
+    assert "/out/step1.log" in findings_text(explain(f"Log output: /out/step1.log\n{STEPS}{exited(1)}"))
+
+
+@pytest.mark.parametrize(
+    ("death", "failure"), [("bus error", "bus-error"), ("segmentation fault", "segfault")]
+)
+def test_a_data_workers_exit_is_folded_under_its_death(death, failure):
+    gone = "RuntimeError: DataLoader worker (pid(s) 12, 13) exited unexpectedly"
+    effects = traceback(gone, "[rank1]: ") + exited(1)
+    [finding] = explain(f"ERROR: Unexpected {death} encountered in worker.\n{effects}")
+    assert (finding.id, finding.ranks) == (failure, (1,))
+    assert f"As a result: {gone}" in finding.evidence
+    assert verdicts(effects) == [("exception", (1,))]

@@ -69,6 +69,16 @@ def test_a_crash_has_its_stack_when_its_dump_is_read_after_its_end(jobs):
     assert f"train.py:{line_of(jobs.script, '@fails')} in step" in jobs.findings[0]["summary"]
 
 
+def test_a_data_workers_exit_is_folded_under_its_bus_error(jobs):
+    source = """
+        print("ERROR: Unexpected bus error encountered in worker.", file=sys.stderr)
+        raise RuntimeError("DataLoader worker (pid(s) 12) exited unexpectedly")
+    """
+    jobs.run(source, ranks=1).wait()
+    assert verdicts(jobs.findings) == [("bus-error", [0])]
+    assert "As a result: RuntimeError: DataLoader worker" in words(jobs.findings[0])
+
+
 def test_a_syntax_error_is_placed(jobs, write):
     module = write("model.py", "\n".join(["import os", "def broken(:"]))
     jobs.run("import model", ranks=1).wait()

@@ -9,10 +9,11 @@ from dsdebug.diagnose.classify import (
     diagnose_exception,
     diagnose_exit,
     is_follow_on,
+    known_diagnosis,
     last_words_diagnosis,
     signal_of,
 )
-from dsdebug.diagnose.failures import FAILURES, OP_MISSING
+from dsdebug.diagnose.failures import FAILURES, OP_MISSING, WORKER_GONE
 from dsdebug.diagnose.findings import Finding, redacted
 from dsdebug.diagnose.hangs import standstill_findings
 from dsdebug.diagnose.job_memory import with_memory
@@ -73,6 +74,14 @@ def _diagnose(rank: Rank) -> Diagnosis:
         diagnosis = Diagnosis(FAILURES["rank-behind"], (), (quote(rank.exception.message),))
     elif rank.exception:
         diagnosis = diagnose_exception(rank.exception, rank.output)
+        if diagnosis.row.id == "exception" and WORKER_GONE.search(rank.exception.message):
+            last_words = "\n".join(
+                line for line in rank.output.splitlines() if "encountered in worker" in line
+            )
+            if death := known_diagnosis(last_words):
+                diagnosis = replace(
+                    death, evidence=(*death.evidence, f"As a result: {diagnosis.evidence[0]}")
+                )
     else:
         status = rank.status or 1
         diagnosis = last_words_diagnosis(status, rank.output) or _diagnose_silence(rank, status)

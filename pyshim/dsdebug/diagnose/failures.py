@@ -106,7 +106,8 @@ _ROWS = (
         ),
         (
             Sign(
-                r"DataLoader worker \(pid \d+\) is killed by signal: Segmentation fault",
+                r"DataLoader worker \(pid \d+\) is killed by signal: Segmentation fault"
+                r"|Unexpected segmentation fault encountered in worker",
                 summary="a data worker of {who} crashed in native code (SIGSEGV).",
                 advice=("set num_workers=0, so that the crash shows the dataset's own stack.",),
             ),
@@ -397,6 +398,8 @@ PEER_LOST = re.compile(
     r"|RendezvousConnectionError|(?:DistNetworkError|gloo/transport\S*).{0,80}(?:Broken pipe"
     r"|Connection refused)"
 )
+# What a DataLoader raises when it has not learnt why its worker died.
+WORKER_GONE = re.compile(r"DataLoader worker \(pid\(s\) [\d, ]+\) exited unexpectedly")
 OP_MISSING = re.compile(
     r"(?:extensions\S{0,80}/\w+|(?<!\w)(?:cpu|fused)_\w+|/(?P<op>\w+)/(?P=op))\.so: cannot open shared object"
     r"|no attribute 'ds_opt_\w+'"

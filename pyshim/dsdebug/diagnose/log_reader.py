@@ -310,10 +310,11 @@ class LogReader:
         self._run.waits.timed_out.add(int(match[1]))
 
     @_on(
-        "Watchdog|out of memory|unrecognized arguments|local_rank|bus error",
+        "Watchdog|out of memory|unrecognized arguments|local_rank|in worker",
         r"\[Rank \d+\] Watchdog caught collective operation timeout: WorkNCCL.*"
         r"|(?:CUDA|HIP) out of memory\. Tried to allocate \d.*|(?<!\S)\S+: error: unrecognized arguments: .*"
-        r"|ERROR: (?:Could not consume arg|Unexpected bus error).*|Error: No such option.*",
+        r"|ERROR: (?:Could not consume arg|Unexpected (?:bus error|segmentation fault)).*"
+        r"|Error: No such option.*",
     )
     def _failure_without_traceback(self, line: Line, match: re.Match[str]) -> None:
         prefix = line.text[: match.start()]

@@ -93,7 +93,10 @@ class _Writer:
     frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
     unfinished: int = 0
     begun: int = 0
-    ignored: bool = False
+    # How many of the tracebacks to come Python has announced as harmless.
+    ignored: int = 0
+    # Frames with no header: a log's cut-off start, or a mere stack, which no exception will follow.
+    is_headless: bool = False
     in_other_thread: bool = False
     cause: Raised | None = None
     # Held back, because more of its message, or an exception raised from it, may follow.
@@ -129,7 +132,7 @@ class TracebackReader:
         elif match := _HARMLESS.search(text):
             writer = self._writer(line, match.start())
             self._release(writer)
-            writer.ignored = True
+            writer.ignored += 1
         elif match := _CRASH.search(text):
             writer = self._writer(line, match.start())
             self._release(writer)
@@ -172,7 +175,7 @@ class TracebackReader:
         if writer.held:
             raised = writer.held.raised
             writer.cause = raised if len(raised.chain) < MAX_CHAIN else raised.chain[-1]
-            writer.ignored = writer.held.ignored
+            writer.ignored += writer.held.ignored
         writer.held, writer.message_room = None, 0
 
     def _begin(self, writer: _Writer, is_original: bool) -> None:
@@ -180,9 +183,9 @@ class TracebackReader:
         if is_original:
             writer.held = None
         self._release(writer)
-        if not writer.unfinished:
+        if writer.is_headless or not writer.unfinished:
             writer.frames.clear()
-            writer.begun = 0
+            writer.begun, writer.unfinished, writer.is_headless = 0, 0, False
         writer.unfinished += 1
         writer.begun += 1
 
@@ -205,6 +208,7 @@ class TracebackReader:
             return
         if not writer.unfinished:
             self._begin(writer, is_original=False)
+            writer.is_headless = True
         writer.frames.append(frame)
 
     def _read_other(self, line: Line) -> bool:
@@ -225,6 +229,8 @@ class TracebackReader:
         )
         if writer is None or (body := writer.body(text)) is None:
             return False
+        if writer.is_headless and body.startswith("Message: "):  # The end of a logging error's call stack.
+            writer.unfinished = 0
         is_current = line.number - writer.last_line <= _MESSAGE_LINES
         if writer.unfinished and writer.frames and is_current and (match := _ANY_TYPE.match(body)):
             return self._finish(line, len(text) - len(body), match[1], body[match.end() :])
@@ -252,8 +258,9 @@ class TracebackReader:
         raised = Raised(type_name, message.strip(), frames, writer.cause)
         source = source_of(writer.prefix)
         writer.held = LoggedError(
-            line.number, source, raised, has_traceback, tangled, writer.ignored, prefix=writer.prefix
+            line.number, source, raised, has_traceback, tangled, writer.ignored > 0, prefix=writer.prefix
         )
         writer.unfinished = max(0, writer.unfinished - 1)
-        writer.cause, writer.ignored, writer.message_room = None, False, _MESSAGE_LINES
+        writer.ignored = max(0, writer.ignored - 1)
+        writer.cause, writer.message_room = None, _MESSAGE_LINES
         return has_traceback

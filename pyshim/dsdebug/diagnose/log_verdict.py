@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from dsdebug.diagnose.classify import Diagnosis, diagnose_exception, diagnose_exit, known_diagnosis, signal_of
-from dsdebug.diagnose.failures import FAILURES, OP_MISSING
+from dsdebug.diagnose.failures import FAILURES, OP_MISSING, WORKER_GONE
 from dsdebug.diagnose.findings import Finding
 from dsdebug.diagnose.log_run import Exit, Run, Sighting, known_ranks
 from dsdebug.diagnose.raised import Raised, quote
@@ -27,7 +27,7 @@ def verdict(run: Run) -> list[tuple[int, Finding]]:
     if run.succeeded:
         return []
     causes = _own_causes(run)
-    causes += _deaths(run, causes)
+    causes = _fold_worker_exits(causes + _deaths(run, causes))
     first = min((cause.line for cause in causes if not cause.diagnosis.row.reported_by_victim), default=None)
     is_killed = any(cause.diagnosis.row.signal for cause in causes)
     # Waiting in vain is an effect if something went wrong before it. Deaths are logged late.
@@ -107,6 +107,18 @@ def _deaths(run: Run, causes: list[Sighting]) -> list[Sighting]:
             causes.remove(cause)
         deaths.append(run.oom_proof)
     return deaths
+
+
+def _fold_worker_exits(causes: list[Sighting]) -> list[Sighting]:
+    """A DataLoader's complaint that its worker has gone belongs under that worker's death."""
+    gone = [cause for cause in causes if WORKER_GONE.search(_message(cause))]
+    deaths = (cause for cause in causes if cause.diagnosis.row.signal or cause.diagnosis.row.id == "host-oom")
+    if not gone or not (death := next(deaths, None)):
+        return causes
+    effect = f"As a result: {gone[0].diagnosis.evidence[0]}"
+    death.diagnosis = replace(death.diagnosis, evidence=(*death.diagnosis.evidence, effect))
+    death.ranks = death.ranks or {rank for cause in gone for rank in cause.ranks}
+    return [cause for cause in causes if cause not in gone]
 
 
 def _exit_sighting(run: Run, ending: Exit) -> Sighting:
