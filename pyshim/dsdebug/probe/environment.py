@@ -28,10 +28,10 @@ def _waits_on_lock_files() -> bool:
     from importlib.util import find_spec
 
     spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
     try:
-        with open(
-            os.path.join(os.path.dirname(spec and spec.origin or ""), "utils/cpp_extension.py"), "rb"
-        ) as file:
+        with open(os.path.join(os.path.dirname(spec.origin), "utils", "cpp_extension.py"), "rb") as file:
             return b"FileBaton(" in file.read()
     except OSError:
         return False
