@@ -659,3 +659,23 @@ def test_a_data_workers_exit_is_folded_under_its_death(death, failure):
     assert (finding.id, finding.ranks) == (failure, (1,))
     assert f"As a result: {gone}" in finding.evidence
     assert verdicts(effects) == [("exception", (1,))]
+
+
+KILLED = "dsdebug: ranks 1-2 were killed by SIGKILL. [killed]\n  Try: look for what sent it.\n"
+STALL = "dsdebug: rank 3 has not reached barrier. [rank-behind]\n  Try: look.\n  The job is left running.\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (KILLED + exited(-9) + KILLED, [("killed", "error", (1, 2))]),
+        (KILLED + traceback("KeyError: 1"), [("killed", "error", (1, 2)), ("exception", "error", ())]),
+        (KILLED + started(2) + exited(-11), [("killed", "error", (1, 2)), ("segfault", "error", ())]),
+        (traceback("KeyError: 1") + STALL, [("exception", "error", ()), ("rank-behind", "warning", (3,))]),
+        (started(1) + STALL + "Process 12 exits successfully.", []),
+        ("dsdebug: rank 10 lost its connection to another rank. [peer-lost]", [("peer-lost", "error", ())]),
+        ("dsdebug: cpu_adam is being compiled. [op-building]\n" + STEPS, []),
+    ],
+)
+def test_dsdebugs_own_reports_are_read_among_other_output(log, expected):
+    assert [(one.id, one.severity, one.ranks) for one in explain(STEPS + log)] == expected

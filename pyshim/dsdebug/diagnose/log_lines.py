@@ -17,6 +17,7 @@ _WORDS = {
     b"above exception": 0,
     b"Cell In": 8,
     b"--- Logging error": 0,
+    b"dsdebug: ": 40,
     b"FAILED": 40,
     b"validation error": 30,
     "│ /".encode(): 16,

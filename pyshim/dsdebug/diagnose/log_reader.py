@@ -11,6 +11,7 @@ from dsdebug.diagnose.fault_dump import SIGNALS_BY_DESCRIPTION
 from dsdebug.diagnose.findings import Finding
 from dsdebug.diagnose.log_frames import plain_frames
 from dsdebug.diagnose.log_lines import Line, notable_lines
+from dsdebug.diagnose.log_reports import Report, report_at
 from dsdebug.diagnose.log_run import UNCHECKED_LOCK, Run, is_effect
 from dsdebug.diagnose.log_silence import Silence
 from dsdebug.diagnose.log_tally import Tally
@@ -55,11 +56,14 @@ class LogReader:
         self._entry: tuple[int, int] | None = None
         self._in_table = False
         self._forced_pids: set[int] = set()
+        self._report: Report | None = None  # The one that is being read.
 
     def feed(self, line: Line) -> None:
         text = line.text
         if not text:
             self._tracebacks.feed(line)
+            return
+        if self._read_report(line):
             return
         self._silence.read(text)
         is_traceback = self._tracebacks.feed(line)
@@ -81,6 +85,17 @@ class LogReader:
             self._run.add_cause(*self._silence.meaning, None)
         self._end_run()
         return self._tally.findings()
+
+    def _read_report(self, line: Line) -> bool:
+        """What a report of ours quotes is no new evidence."""
+        if self._report and self._report.extend(line):
+            return True
+        self._report = report = report_at(line)
+        if report and report.finding.severity != "info":
+            self._collect_all()
+            self._silence.end()
+            self._run.add_report(report)
+        return report is not None
 
     def _end_run(self) -> None:
         self._tally.add_run(verdict(self._run), self._run.left_out)

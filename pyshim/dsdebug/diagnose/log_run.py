@@ -14,6 +14,7 @@ from dsdebug.diagnose.failures import FAILURES, FATAL_GPU_ERROR, OP_MISSING
 from dsdebug.diagnose.fault_dump import SIGNALS_BY_DESCRIPTION
 from dsdebug.diagnose.findings import Finding
 from dsdebug.diagnose.log_lines import Line
+from dsdebug.diagnose.log_reports import Report
 from dsdebug.diagnose.log_timeouts import Waits
 from dsdebug.diagnose.log_tracebacks import LoggedError
 from dsdebug.diagnose.raised import Frame, quote
@@ -99,6 +100,8 @@ class Run:
     _ordinary: set[int] = field(default_factory=set)
     # Where a wrapper says that it sent the ranks' output.
     inner_log: str = ""
+    # dsdebug's own, by id and ranks. It tells a failure again at a job's end, with all that it then knows.
+    reports: dict[tuple[str, tuple[int, ...]], Report] = field(default_factory=dict)
 
     @property
     def succeeded(self) -> bool:
@@ -111,7 +114,15 @@ class Run:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.causes or self.exits or self.follow_on or self.wrapper or self.failed_build_line)
+        signs = (self.causes, self.exits, self.follow_on, self.wrapper, self.failed_build_line)
+        return any(signs) or any(report.finding.severity == "error" for report in self.reports.values())
+
+    def add_report(self, report: Report) -> None:
+        key = report.finding.id, report.finding.ranks
+        if key not in self.reports and len(self.reports) >= MAX_FINDINGS:
+            self.reports.popitem()
+            self.left_out += 1
+        self.reports[key] = report
 
     def add_build_output(self, text: str) -> None:
         if len(self.build_output) < MAX_BUILD_OUTPUT:

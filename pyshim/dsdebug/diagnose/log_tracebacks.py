@@ -59,13 +59,28 @@ def source_of(prefix: str) -> Source:
 
 
 @lru_cache(maxsize=1024)
-def _own_prefix(text: str) -> str:
-    return _NOT_PREFIX.sub("", text)
+def _trimmed(prefix: str) -> str:
+    return _NOT_PREFIX.sub("", prefix)
+
+
+def own_prefix(text: str, length: int) -> str:
+    """Of a line's first `length` characters, what its writer puts before every line."""
+    return _trimmed(text[max(0, length - 300) : length])
 
 
 @lru_cache(maxsize=64)
 def _prefix_pattern(shape: str) -> re.Pattern[str]:
     return re.compile(r"\s*" + re.escape(shape).replace("0", r" *\d+") + " ?")
+
+
+def without_prefix(prefix: str, text: str) -> str | None:
+    """None if the line has another prefix. Only digits, such as the time, may vary."""
+    if not prefix:
+        return text
+    if text.startswith(prefix + " "):
+        return text[len(prefix) + 1 :]
+    match = _prefix_pattern(_PADDED_NUMBER.sub("0", prefix.strip())).match(text)
+    return text[match.end() :] if match else None
 
 
 @dataclass(frozen=True)
@@ -102,16 +117,6 @@ class _Writer:
     # Held back, because more of its message, or an exception raised from it, may follow.
     held: LoggedError | None = None
     message_room: int = 0
-
-    def body(self, text: str) -> str | None:
-        """The line without this writer's prefix, in which only digits, such as the time, may vary."""
-        if not self.prefix:
-            return text
-        if text.startswith(self.prefix + " "):
-            return text[len(self.prefix) + 1 :]
-        shape = _PADDED_NUMBER.sub("0", self.prefix.strip())
-        match = _prefix_pattern(shape).match(text)
-        return text[match.end() :] if match else None
 
 
 class TracebackReader:
@@ -153,7 +158,7 @@ class TracebackReader:
         return finished
 
     def _writer(self, line: Line, prefix_length: int) -> _Writer:
-        prefix = _own_prefix(line.text[max(0, prefix_length - 300) : prefix_length])
+        prefix = own_prefix(line.text, prefix_length)
         source = source_of(prefix)
         writer = self._writers.pop(source, None)
         if writer is None or line.number - writer.last_line > _PATIENCE:
@@ -219,7 +224,7 @@ class TracebackReader:
             if match and not _SOURCE_CODE.search(text, max(0, match.start() - 300), match.start()):
                 prefix = text[: match.start()]
                 writer = self._writers.get(source_of(prefix))
-                body = writer.body(text) if writer else None
+                body = without_prefix(writer.prefix, text) if writer else None
                 starts_body = body is not None and body.lstrip().startswith(match[1])
                 if not (writer and writer.unfinished and not starts_body and body and "%|" not in prefix):
                     return self._finish(Line(line.number, text), match.start(), match[1], text[match.end() :])
@@ -227,7 +232,7 @@ class TracebackReader:
         writer = self._writers.get(source) or (
             self._writers.get(Source(None, "")) if source.rank is None else None
         )
-        if writer is None or (body := writer.body(text)) is None:
+        if writer is None or (body := without_prefix(writer.prefix, text)) is None:
             return False
         if writer.is_headless and body.startswith("Message: "):  # The end of a logging error's call stack.
             writer.unfinished = 0

@@ -24,8 +24,22 @@ _CLUE_REACH = 200
 
 def verdict(run: Run) -> list[tuple[int, Finding]]:
     """Each finding with its line in the log, the root cause first."""
-    if run.succeeded:
-        return []
+    inferred = [] if run.succeeded else _inferred(run)
+    stated = [(report.line, report.finding) for report in run.reports.values()]
+    errors = [(line, finding) for line, finding in stated if finding.severity == "error"]
+    if errors:
+        # dsdebug saw the ranks themselves. Only an error that follows its last report is news.
+        end = max(line for line, _ in errors)
+        later = [(cause.line, cause.finding()) for cause in _own_causes(run) if cause.line > end]
+        ranks = {finding.id: finding.ranks for _, finding in inferred}
+        inferred = [
+            (line, replace(one, ranks=one.ranks or ranks.get(one.id, ()))) for line, one in errors
+        ] + later
+    told = {finding.id for _, finding in inferred}
+    return inferred + [(line, one) for line, one in stated if one.id not in told and not run.succeeded]
+
+
+def _inferred(run: Run) -> list[tuple[int, Finding]]:
     causes = _own_causes(run)
     causes = _fold_worker_exits(causes + _deaths(run, causes))
     first = min((cause.line for cause in causes if not cause.diagnosis.row.reported_by_victim), default=None)
