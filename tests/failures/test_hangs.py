@@ -235,6 +235,19 @@ def test_a_rank_that_waits_for_a_debugger_is_no_hang(jobs):
     assert (job.status, jobs.findings) == (0, [])
 
 
+def test_stacks_shows_a_held_rank_as_held_and_the_others_as_they_are(jobs):
+    source = "meet()\nif RANK: raise KeyError('labels')\nopen('waits', 'w').close(); time.sleep(600)"
+    job = jobs.run(source, ranks=2, options=("--hold-on-error", "--hang-after", "0.5"))
+    jobs.await_files("waits")
+    seen = eventually(lambda: "held for" in (seen := jobs.stacks())["text"] and seen)
+    assert [(group["ranks"], group["state"]) for group in seen["stacks"]] == [
+        ([0], "running"),
+        ([1], "held for a debugger: it raised KeyError: 'labels'"),
+    ]
+    assert seen["findings"] == []
+    stop(job)
+
+
 def test_stacks_merges_equal_ranks_of_a_healthy_job(jobs):
     job = jobs.run("meet()\ntime.sleep(600) if RANK != 2 else \\\n  time.sleep(600)", ranks=4)
     jobs.await_files("here-0")

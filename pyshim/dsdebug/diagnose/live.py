@@ -54,7 +54,8 @@ class Rank:
     model: Model | None = None
     still_for: float = 0.0  # Seconds since its last sign of progress.
     is_idle: bool = False  # For that long it has been blocked on something, and has used no CPU.
-    is_paused: bool = False  # For a debugger.
+    is_paused: bool = False  # It, or another process of its job, stands still for a debugger.
+    pause: str | None = None  # How, if it does so itself.
     is_suspended: bool = False  # By Ctrl-Z or SIGSTOP.
     holds_gil: bool = False
     left_ago: float | None = None  # Seconds since it raised, began to exit or died.

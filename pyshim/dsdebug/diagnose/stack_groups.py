@@ -21,8 +21,8 @@ class StackGroup:
 
 
 def state_of(rank: Rank) -> str:
-    if rank.is_paused:
-        return "paused in a debugger"
+    if rank.pause:
+        return quote(rank.pause)
     if rank.exception:
         return f"raised {quote(rank.exception.type)}"
     if rank.ended:

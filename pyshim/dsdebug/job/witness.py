@@ -166,8 +166,16 @@ class Witness:
 
     def _is_paused(self, rank: Process) -> bool:
         """A rank stands still while one of its workers does."""
-        in_own_debugger = self._record(rank).seen.get("in_debugger") or is_traced(rank.pid)
-        return not rank.ended and bool(self._job.is_paused or in_own_debugger)
+        return not rank.ended and bool(self._job.is_paused or self._own_pause(rank))
+
+    def _own_pause(self, rank: Process) -> str | None:
+        if rank.ended:
+            return None
+        if rank.stops or self._record(rank).seen.get("in_debugger") or is_traced(rank.pid):
+            return "paused in a debugger"
+        if rank.hold:
+            return f"held for a debugger: it {rank.hold}"
+        return "waiting for a debugger" if rank.awaits_debugger else None
 
     async def snapshot(self, ranks: list[Process] | None = None) -> Json:
         ranks = self._job.ranks if ranks is None else ranks
@@ -235,6 +243,7 @@ class Witness:
             "still_for": record.activity.still_for,
             "is_idle": answer is not None and record.activity.is_idle(rank.pid),
             "is_paused": self._is_paused(rank),
+            "pause": self._own_pause(rank),
             "is_suspended": not rank.ended and is_suspended(rank.pid),
             "left_ago": rank.leaving_at and time.monotonic() - rank.leaving_at,
             "ended": rank.ended,
