@@ -4,10 +4,12 @@ import os
 import select
 import signal
 import subprocess
+from dataclasses import asdict
 
 import psutil
 import pytest
 
+from dsdebug.diagnose.log_reader import explain_log
 from support.jobs import line_of
 from support.reports import ends_with_report, verdicts, words
 from support.waiting import eventually
@@ -41,12 +43,30 @@ def test_the_last_thing_shown_is_which_rank_failed_how_and_where(jobs, how, code
     assert said in words(jobs.findings[0])
     assert f"train.py:{line_of(jobs.script, '@fails')} in step" in jobs.findings[0]["summary"]
     assert ends_with_report(job, jobs.findings[0])
+    assert_explain_agrees(job, jobs.findings[0])
+
+
+def assert_explain_agrees(job, reported):
+    for prefix in ("", "10:00:07 node-1: "):
+        log = "".join(prefix + line for line in job.stderr.splitlines(keepends=True))
+        [found] = explain_log([log.encode()])
+        evidence = list(found.evidence[:-1])  # The last gives the line in the log.
+        said = {"ranks": list(found.ranks), "evidence": evidence, "advice": list(found.advice)}
+        assert {**asdict(found), **said} == reported
 
 
 @pytest.mark.parametrize("how", ["run", "exec"])
 def test_a_sigkill_without_proof_is_not_called_an_oom(jobs, how):
-    getattr(jobs, how)(ONE_FAILS.format("os.kill(os.getpid(), 9)")).wait()
+    job = getattr(jobs, how)(ONE_FAILS.format("os.kill(os.getpid(), 9)")).wait()
     assert verdicts(jobs.findings) == [("killed", [1])]
+    assert_explain_agrees(job, jobs.findings[0])
+
+
+def test_explain_does_not_blame_an_error_that_the_job_caught(jobs):
+    source = "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()\nsys.exit(3)"
+    job = jobs.run(source, ranks=1).wait()
+    assert verdicts(jobs.findings) == [("exit-status", [0])]
+    assert_explain_agrees(job, jobs.findings[0])
 
 
 def test_a_crash_has_its_stack_when_the_program_enables_faulthandler_itself(jobs):
@@ -133,6 +153,30 @@ def test_a_job_that_the_user_ends_gets_no_report(jobs, how, number):
     job.wait()
     assert jobs.findings == []
     assert "Try:" not in job.output
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "raise KeyboardInterrupt",
+        "signal.signal(signal.SIGINT, signal.SIG_DFL); signal.raise_signal(signal.SIGINT)",
+    ],
+)
+def test_a_rank_that_alone_is_interrupted_is_named_and_gives_the_status(jobs, code):
+    job = jobs.run(ONE_FAILS.format(code)).wait()
+    assert (job.status, verdicts(jobs.findings)) == (130, [("interrupted", [1])])
+    assert_explain_agrees(job, jobs.findings[0])
+
+
+def test_an_error_is_the_news_though_an_interrupt_ends_its_rank(jobs):
+    code = "signal.signal(2, signal.SIG_DFL); import atexit; atexit.register(signal.raise_signal, 2); 1 / 0"
+    jobs.run(ONE_FAILS.format(code)).wait()
+    assert verdicts(jobs.findings) == [("exception", [1])]
+
+
+def test_an_interrupt_of_a_jobs_only_rank_gets_no_report(jobs):
+    job = jobs.run("raise KeyboardInterrupt", ranks=1).wait()
+    assert (job.status, jobs.findings) == (130, [])
 
 
 @pytest.mark.parametrize("how", ["run", "exec"])

@@ -13,7 +13,7 @@ from dsdebug.diagnose.classify import (
     last_words_diagnosis,
     signal_of,
 )
-from dsdebug.diagnose.failures import FAILURES, OP_MISSING, WORKER_GONE
+from dsdebug.diagnose.failures import FAILURES, OP_MISSING, WORKER_GONE, KnownFailure
 from dsdebug.diagnose.findings import Finding, redacted
 from dsdebug.diagnose.hangs import standstill_findings
 from dsdebug.diagnose.job_memory import with_memory
@@ -124,7 +124,37 @@ def _lacks_an_op(rank: Rank) -> bool:
 def in_order_of_failure(ranks: Sequence[Rank], *, planned: bool) -> list[Rank]:
     """A rank can notice another's death, and exit, before that death reaches us."""
     failed = (rank for rank in ranks if _has_failed(rank) and not was_ended(rank, planned=planned))
-    return sorted(failed, key=lambda rank: (_lost_a_peer(rank), -(rank.left_ago or 0)))
+    return sorted(failed, key=_turn_to_fail)
+
+
+def _turn_to_fail(rank: Rank) -> tuple[bool, float]:
+    return _lost_a_peer(rank), -(rank.left_ago or 0)
+
+
+def interrupted_first(ranks: Sequence[Rank]) -> Rank | None:
+    """The rank that failed first, if an interrupt that was not ours did that."""
+    first = min(filter(_has_failed, ranks), key=_turn_to_fail, default=None)
+    return first if first and _took_an_interrupt(first) else None
+
+
+def _took_an_interrupt(rank: Rank) -> bool:
+    """One that had raised something else has failed of that, however it then ended."""
+    return not rank.signalled and was_ended(rank, planned=True)
+
+
+def interruption_findings(first: Rank, survey: Survey) -> list[Finding]:
+    """For an interrupt that the launcher did not get. One that reached every rank was meant for the job."""
+    alike = [rank for rank in survey.ranks if _took_an_interrupt(rank)]
+    if len(alike) == len(survey.ranks):
+        return []
+    row = KnownFailure(
+        "interrupted",
+        "{who} was interrupted{where}, though the job got no Ctrl-C.",
+        ("look for what sent SIGINT to that process, or for code that raises KeyboardInterrupt.",),
+    )
+    victims = [rank for rank in survey.ranks if _lost_a_peer(rank)]
+    notes = [*_effects(victims), *_whereabouts(first, survey)]
+    return [row.finding(numbers(alike), notes, where=location(first.stack))]
 
 
 def shows_a_standstill(raised: Raised) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Mapping
 
 from dsdebug.diagnose import deaths, launches
 from dsdebug.diagnose.findings import Finding
-from dsdebug.diagnose.live import Survey
+from dsdebug.diagnose.live import Rank, Survey
 from dsdebug.job import linux
 from dsdebug.job.bulletin import Bulletin, printed_bytes
 from dsdebug.job.children import until
@@ -157,6 +157,8 @@ class Reporter:
         # A clean end is not worth a login to each host.
         survey = await self._surveyor.survey(far=bool(status or self._noticed or not self._job.ranks))
         findings = self._death_findings(survey)
+        if interrupted := self._interrupted_first(survey):
+            findings = deaths.interruption_findings(interrupted, survey)
         is_told = any(finding.id == "no-ranks-joined" for finding in self.bulletin.warnings)
         may_yet_join = bool(survey.problems or linux.descendants(os.getpid()))
         if not findings and not is_told and (self._outsiders.obstacles or not (status or may_yet_join)):
@@ -167,7 +169,14 @@ class Reporter:
             findings = launches.command_findings(status, self._launcher(), survey, errors, output)
         self.bulletin.fail(findings)
         failed = deaths.in_order_of_failure(survey.ranks, planned=self._job.ticket.planned)
-        return failed[0].pid if failed else None
+        first = interrupted or next(iter(failed), None)
+        return first.pid if first else None
+
+    def _interrupted_first(self, survey: Survey) -> Rank | None:
+        """Only of a rank that we started do we know that its launcher got no Ctrl-C."""
+        job, first = self._job, deaths.interrupted_first(survey.ranks)
+        is_ours = first and first.host == job.host and first.pid in job.processes and job.ticket.planned
+        return first if is_ours and not job.asked_to_end_by else None
 
 
 def job_status(
