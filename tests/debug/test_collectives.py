@@ -19,6 +19,7 @@ KINDS = """
     dist.all_reduce(value)  # @all_reduce
     work = dist.broadcast(value, 0, async_op=True)  # @broadcast
     work.wait()  # @wait
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(id).wait()  # @future
     dist.all_gather_object([None] * 3, rank)  # @objects
     if rank < 2:
         dist.barrier(pair)  # @pair
@@ -63,7 +64,7 @@ def standing(session, count):
 def test_ranks_that_wait_for_a_stopped_one_show_where_and_in_what(editor, write):
     script = write("train.py", KINDS)
     session = editor.launch(program=str(script), launcherArgs=["--num_gpus", "3"])
-    markers = ["@init", "@new_group", "@all_reduce", "@broadcast", "@objects", "@pair", "@send"]
+    markers = ["@init", "@new_group", "@all_reduce", "@broadcast", "@future", "@objects", "@pair", "@send"]
     session.break_at(script, *markers, condition="__import__('os').environ['RANK'] == '0'")
     session.start()
     for marker, second, third in [
@@ -71,6 +72,7 @@ def test_ranks_that_wait_for_a_stopped_one_show_where_and_in_what(editor, write)
         ("@new_group", ("@new_group", "new_group"), ("@all_reduce", "all_reduce")),
         ("@all_reduce", ("@all_reduce", "all_reduce"), ("@all_reduce", "all_reduce")),
         ("@broadcast", ("@wait", "broadcast"), ("@wait", "broadcast")),
+        ("@future", ("@future", "all_reduce"), ("@future", "all_reduce")),
         ("@objects", ("@objects", "all_gather_object"), ("@objects", "all_gather_object")),
         ("@pair", ("@pair", "barrier"), ("@last", "barrier")),
         ("@send", ("@recv", "recv"), ("@last", "barrier")),
@@ -99,7 +101,9 @@ def test_stepping_and_the_console_among_collectives(debug):
     session.move("next")
     assert standing(session, 2) == {0: ("@barrier", None), 1: ("@barrier", None)}
 
-    assert session.evaluate("@all dist.all_reduce(value)") == "ranks 0-1: done"
+    assert session.evaluate("@all dist.all_reduce(value)") == "ranks 0-1: None"
+    assert session.evaluate("@all torch.arange(4.0)") == "ranks 0-1: float32[4] cpu min=0 max=3 mean=1.5"
+    assert session.evaluate("@all [torch.arange(4.0).roll(rank)]").endswith("(differs in what is not shown)")
     assert "also needs rank 1" in session.evaluate("@0 dist.barrier()")
     assert "ended on rank 1 without it" in session.evaluate("@all rank or dist.barrier()")
     assert "not at the same collective" in session.evaluate(

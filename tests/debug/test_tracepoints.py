@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 SCRIPT = """
@@ -53,3 +55,49 @@ def test_a_bad_tracepoint_is_refused_before_the_job_starts(terminal, write, opti
     job = terminal.run("--num_gpus", "1", *options.split(), "train.py")
     assert job.status == 2
     assert cause in job.stderr
+
+
+STATEMENTS = """
+    import contextlib
+
+    def main():
+        for step in range(2):  # 3
+            doubled = [item * 2 for item in range(3)]  # 2
+            total = sum(item for item in sorted(doubled, key=lambda item: -item))  # 2
+            loss = max(  # 2
+                step, 0)
+            loss = (  # 2
+                total
+                + loss)
+            with contextlib.nullcontext():  # 2
+                count = 0
+            while count < 2:  # 6
+                count += 1  # 4
+            if (step  # 2
+                    and loss):
+                pass
+            elif any(item < 0 for item in doubled):  # 1
+                pass
+            try:
+                try:
+                    loss = 1 / step  # 2
+                finally:
+                    count = 0  # 2
+            except ZeroDivisionError:  # 1
+                continue  # 1
+        return loss  # 1
+
+    def items():
+        got = yield 1  # 1
+        yield got  # 1
+
+    main(), list(items())  # 1
+"""
+
+
+def test_a_tracepoint_prints_once_each_time_that_its_statement_runs(terminal, write):
+    lines = write("train.py", STATEMENTS).read_text().splitlines()
+    expected = {f"train.py:{at}": int(line[-1]) for at, line in enumerate(lines, 1) if "#" in line}
+    points = [word for place in expected for word in ("--at", place, "--print", "0")]
+    job = terminal.run("--num_gpus", "1", *points, "train.py")
+    assert Counter(line.split()[0] for line in job.stdout.splitlines()) == expected

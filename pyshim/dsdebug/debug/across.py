@@ -1,9 +1,11 @@
 """Evaluates one expression on several ranks at once."""
 
+import ast
 import asyncio
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsdebug.debug import rules
 from dsdebug.debug.group import Group
@@ -22,6 +24,26 @@ class Answer:
     failed: bool = False
     thread: Thread | None = None
     reference: int = 0  # The rank's own, for the value's children.
+    checksum: int | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A frame, as another rank can find its like."""
+
+    function: str
+    line: int
+    nesting: int  # How many calls of the same function stand around it.
+
+
+def places_of(frames: list[Json]) -> dict[int, Place]:
+    """By the frames' ids, innermost first."""
+    calls: Counter[str] = Counter()
+    places = []
+    for frame in reversed(frames):
+        calls[function := repr((frame["name"], frame["source"]))] += 1
+        places.append((frame["id"], Place(function, frame["line"], calls[function] - 1)))
+    return dict(reversed(places))
 
 
 def split_prefix(expression: str) -> tuple[frozenset[int] | None, str] | None:
@@ -41,7 +63,7 @@ def plain_refusal(message: str) -> str:
 
 
 def start_evaluating(
-    group: Group, threads: Iterable[Thread], expression: str, context: str, like: Json | None = None
+    group: Group, threads: Iterable[Thread], expression: str, context: str, like: Place | None = None
 ) -> dict[int, asyncio.Task[Answer]]:
     """One task for each rank. Each uses its frame of the same function as `like`, or else its innermost."""
     by_rank = {thread.member.rank: thread for thread in threads}
@@ -52,9 +74,10 @@ def start_evaluating(
         group.meetings[thread] = meeting
         try:
             frame = _frame_like(await thread.frames(), like)
-            arguments = {"expression": expression, "context": context, "frameId": frame["id"]}
+            arguments = {"expression": expression, "context": context, "frameId": frame, "compared": True}
             body = await thread.request("evaluate", arguments)
-            return Answer(body["result"], False, thread, body.get("variablesReference", 0))
+            text = body["result"] or ("None" if _has_value(expression) else "done")
+            return Answer(text, False, thread, body.get("variablesReference", 0), body.get("checksum"))
         except CallError as error:
             # Ranks that fail alike differ at most in their tracebacks.
             return Answer(plain_refusal(str(error)).strip().rpartition("\n")[2], failed=True)
@@ -69,18 +92,34 @@ def start_evaluating(
     return {rank: asyncio.ensure_future(evaluate(thread)) for rank, thread in by_rank.items()}
 
 
-def _frame_like(frames: list[Json], like: Json | None) -> Json:
+def _has_value(source: str) -> bool:
+    """debugpy's console answers None and a statement alike, with nothing."""
+    try:
+        ast.parse(source.strip(), mode="eval")
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    return True
+
+
+def _frame_like(frames: list[Json], like: Place | None) -> int:
     if not frames:
         raise CallError("it is in none of your code; set justMyCode to false to see its frames")
+    places = places_of(frames)
 
-    def likeness(frame: Json) -> tuple[bool, bool]:
-        same = like is not None and (frame["name"], frame["source"]) == (like["name"], like["source"])
-        return same, same and like is not None and frame["line"] == like["line"]
+    def likeness(frame: int) -> tuple[int, ...]:
+        place = places[frame]
+        if like is None or place.function != like.function:
+            return ()
+        return place.line == like.line, -abs(place.nesting - like.nesting)
 
-    return max(frames, key=likeness)
+    return max(places, key=likeness)
 
 
 def folded(answers: Mapping[int, Answer]) -> list[tuple[str, Answer]]:
     """Each distinct answer once, with its ranks' name: `ranks 0-2,4`."""
-    groups = rules.fold(answers, lambda answer: (answer.text, answer.failed))
-    return [(name_ranks(ranks), answer) for ranks, answer in groups]
+    rows, texts = [], set()
+    for ranks, answer in rules.fold(answers, lambda answer: (answer.text, answer.failed, answer.checksum)):
+        remark = " (differs in what is not shown)" if answer.text in texts else ""
+        texts.add(answer.text)
+        rows.append((name_ranks(ranks), replace(answer, text=answer.text + remark)))
+    return rows

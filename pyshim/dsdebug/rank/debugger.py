@@ -3,12 +3,12 @@
 import _sitebuiltins
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
 from dsdebug.job.protocol import CallError, Json
-from dsdebug.rank import patches, reach, stacks, threads
+from dsdebug.rank import patches, reach, stacks, statements, threads
 from dsdebug.rank.breakpoints import Breakpoints
 from dsdebug.rank.collectives import Channel
 from dsdebug.rank.debugpy_api.engine import Engine
@@ -32,7 +32,7 @@ class Debugger:
     def __init__(self, link: Link, progress: Progress, settings: Json) -> None:
         self._link = link
         self._ledger = progress.ledger
-        self._anywhere = self._has_sites = False
+        self._anywhere = self._has_sites = self._only_prints = False
         self._retracing = threading.RLock()
         # An interrupt may hit our own call to the main thread, which then has to be made again.
         self._interrupts = Interrupts(after_interrupt=self._retrace)
@@ -50,6 +50,7 @@ class Debugger:
         self._exits.want(True)
 
     def configure(self, settings: Json) -> Json:
+        self._only_prints = not settings["interactive"]
         placed = self._breakpoints.apply(settings)
         self._tracing.set_breakpoints(sites := reach.sites(settings))
         self._anywhere, self._has_sites = reach.is_anywhere(settings), bool(sites)
@@ -107,6 +108,8 @@ class Debugger:
         self._ledger.inspecting.clear()
 
     def suspending(self, frame: FrameType, is_stepping: bool) -> AbstractContextManager[bool]:
+        if self._only_prints and statements.is_under_way(frame):
+            return nullcontext(False)
         return self._stops.suspending(frame, is_stepping)
 
     def inspect(self, expression: Callable[[], Any]) -> Any:
@@ -147,7 +150,18 @@ class Debugger:
             stop = self._stops.get(thread)
             if "threadId" in arguments:
                 arguments = {**arguments, "threadId": stop.engine_thread}
-        self._engine.start_request(command, arguments, answer)
+
+        def answer_with_checksum(response: Json) -> None:
+            answer(
+                {
+                    **response,
+                    "body": {**response.get("body", {}), "checksum": self._presenter.result_checksum()},
+                }
+            )
+
+        self._engine.start_request(
+            command, arguments, answer_with_checksum if arguments.get("compared") else answer
+        )
 
     def _cancel(self, thread: int) -> None:
         stopped = self._stops.get(thread).thread

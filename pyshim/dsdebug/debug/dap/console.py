@@ -71,7 +71,7 @@ class Console:
     ) -> Json:
         threads, answers = self._choose(ranks, frame.thread if frame else None)
         tasks = across.start_evaluating(
-            self._group, threads, expression, context, frame.frame if frame else None
+            self._group, threads, expression, context, frame.place if frame else None
         )
         try:
             if tasks:
@@ -122,7 +122,7 @@ class Console:
             for ranks, answer in groups
         )
         return {
-            "result": separator.join(f"{ranks}: {answer.text or 'done'}" for ranks, answer in groups),
+            "result": separator.join(f"{ranks}: {answer.text}" for ranks, answer in groups),
             "variablesReference": self._references.add(Reference(threads[0], children=children))
             if threads
             else 0,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from dsdebug.debug.across import places_of
 from dsdebug.debug.dap.references import Reference, References
 from dsdebug.debug.dap.threads import ThreadList, exception_name
 from dsdebug.debug.model import response_body
@@ -31,12 +32,12 @@ class Inspection:
         thread = self._threads.find(arguments)
         frames = await thread.frames()
         start, levels = arguments.get("startFrame") or 0, arguments.get("levels") or len(frames)
-        frames_shown = frames[start : start + levels]
+        frames_shown, places = frames[start : start + levels], places_of(frames)
         paths = {path: self._as_opened(path) for path in {frame["source"]["path"] for frame in frames_shown}}
         shown = [
             {
                 **frame,
-                "id": self._references.add(Reference(thread, frame["id"], frame)),
+                "id": self._references.add(Reference(thread, frame["id"], places[frame["id"]])),
                 "source": {
                     **self._references.source(thread.member, frame["source"]),
                     "path": paths[frame["source"]["path"]],

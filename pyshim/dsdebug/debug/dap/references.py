@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
+from dsdebug.debug.across import Place
 from dsdebug.debug.model import Member, Stop, Thread
 from dsdebug.errors import UserError
 from dsdebug.job.protocol import Json
@@ -12,7 +13,7 @@ from dsdebug.job.protocol import Json
 class Reference:
     thread: Thread
     theirs: int = 0
-    frame: Json | None = field(default=None, compare=False)  # For a frame, as its rank describes it.
+    place: Place | None = field(default=None, compare=False)  # For a frame.
     children: tuple[Json, ...] | None = field(default=None, compare=False)  # For a value that we made.
 
 

@@ -68,6 +68,10 @@ class ProcessGroups:
                 if hasattr(c10d.ProcessGroup, method):
                     _replace_method(c10d.ProcessGroup, method, functools.partial(self._issuing, op, method))
         _replace_method(c10d.Work, "wait", self._waiting)
+        future = sys.modules["torch._C"].Future
+        _replace_method(future, "wait", self._waiting)
+        _replace_method(future, "then", self._passing_on)
+        _replace_method(c10d.Work, "get_future", self._passing_on)
 
     def watch_meetings(
         self, c10d: Any, before: Callable[[int, int], tuple[int, int]], after: Callable[[int, int], None]
@@ -196,6 +200,18 @@ class ProcessGroups:
             return work
 
         return issue
+
+    def _passing_on(self, original: Any) -> Any:
+        """To wait for a collective's future, or for one that follows it, is to wait for the collective."""
+        works = self._works
+
+        def derive(work: Any, *args: Any, **kwargs: Any) -> Any:
+            future = original(work, *args, **kwargs)
+            if (call := works.get(work)) is not None:
+                works[future] = call
+            return future
+
+        return derive
 
     def _waiting(self, original: Any) -> Any:
         ledger, works = self._ledger, self._works

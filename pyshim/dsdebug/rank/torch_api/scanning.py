@@ -1,7 +1,9 @@
 """Reads a plain tensor in small pieces, so that no copy of it is ever made. All inside `undisturbed`."""
 
+import ctypes
 import math
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -42,6 +44,15 @@ def read(tensor: Any, start: int, stop: int) -> list[Any]:
     piece = _piece(tensor, start, stop).resolve_conj().resolve_neg()
     values: list[Any] = (piece.float() if dtype_name(piece).startswith("float8") else piece).tolist()
     return values
+
+
+def checksum(tensor: Any, count: int, total: int) -> int:
+    """Carries a CRC on over its first `count` values."""
+    size = min(count, tensor.numel())
+    for start in range(0, size, step := _CPU_PIECE if tensor.is_cpu else _DEVICE_PIECE):
+        piece = _piece(tensor, start, min(size, start + step)).resolve_conj().resolve_neg().cpu().contiguous()
+        total = zlib.crc32(ctypes.string_at(piece.data_ptr(), piece.numel() * piece.element_size()), total)
+    return total
 
 
 def first_without_finite_norm(tensors: Sequence[Any]) -> int | None:

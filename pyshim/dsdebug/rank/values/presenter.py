@@ -1,5 +1,6 @@
 """Decides which values we show ourselves, and hands each to its view."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from dsdebug.rank.deepspeed_api.state import is_gathering_table
 from dsdebug.rank.torch_api import tensors
 from dsdebug.rank.values import objects, records
 from dsdebug.rank.values.budget import ASKED_FOR_SECONDS
+from dsdebug.rank.values.checksum import checksum
 from dsdebug.rank.values.holdings import Holdings
 from dsdebug.rank.values.local import first_line
 from dsdebug.rank.values.rows import Branch, Row, Text
@@ -18,8 +20,14 @@ from dsdebug.rank.values.zero import AskPeers
 class Presenter:
     def __init__(self, ask_peers: AskPeers) -> None:
         self._tensors = TensorView(ask_peers)
+        self._request = threading.local()
+
+    def result_checksum(self) -> int | None:
+        """Of the expression that the calling thread has just evaluated."""
+        return checksum(self._request.result) if hasattr(self._request, "result") else None
 
     def end_request(self) -> None:
+        vars(self._request).clear()
         self._tensors.end_request()
 
     def text(self, value: Any, show: Callable[[Any], str] | None) -> str | None:
@@ -35,6 +43,7 @@ class Presenter:
         return objects.text(value) or records.text(value, show)
 
     def asked_for_text(self, value: Any) -> str | None:
+        self._request.result = value
         return self._tensors.line(value, ASKED_FOR_SECONDS) if tensors.is_tensor_type(type(value)) else None
 
     def expands(self, kind: type) -> bool:

@@ -21,7 +21,7 @@ Fields = Iterable[tuple[str, Any]]  # Each value, and what is written before it.
 def text(value: Any, show: Callable[[Any], str] | None) -> str | None:
     """None if its own repr will do. `show` is None where it is nested too deeply to spell out."""
     kind = type(value)
-    if kind in _PLAIN or (fields := _fields(value)) is None:
+    if kind in _PLAIN or (fields := fields_of(value)) is None:
         return None
     if not is_gathering_table(kind) and not _holds_tensor(value, _SEARCH_DEPTH):
         return None
@@ -34,7 +34,7 @@ def text(value: Any, show: Callable[[Any], str] | None) -> str | None:
     return f"{kind.__name__}({', '.join(words)})"
 
 
-def _fields(value: Any) -> Fields | None:
+def fields_of(value: Any) -> Fields | None:
     kind = type(value)
     if issubclass(kind, dict):  # First, since a model output leaves the fields that are None out of it.
         return _keyed(value)
@@ -65,5 +65,5 @@ def _label(key: object) -> str:
 def _holds_tensor(value: Any, depth: int) -> bool:
     if is_tensor_type(type(value)):
         return True
-    fields = _fields(value) if depth else None
+    fields = fields_of(value) if depth else None
     return any(_holds_tensor(item, depth - 1) for _, item in itertools.islice(fields or (), _MOST_SHOWN))

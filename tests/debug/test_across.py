@@ -1,0 +1,40 @@
+"""Which frame `@all` uses, and which answers it takes for equal."""
+
+NESTED = """
+    import os
+
+    rank = int(os.environ["RANK"])
+
+    def forward(depth):
+        if depth < 2:
+            return forward(depth + 1)
+        return depth  # @leaf
+
+    forward(0)
+"""
+DIFFERS = " (differs in what is not shown)"
+
+
+def test_each_rank_uses_the_selected_call_of_a_function_that_is_nested(debug):
+    session = debug(NESTED, break_at="@leaf")
+    session.wait_for_stops(2)
+    shown = [session.evaluate("@all depth", depth=frame) for frame in range(3)]
+    assert shown == ["ranks 0-1: 2", "ranks 0-1: 1", "ranks 0-1: 0"]
+
+
+def test_none_is_a_value_and_a_statement_has_none(debug):
+    session = debug(NESTED, break_at="@leaf")
+    session.wait_for_stops(2)
+    assert session.evaluate("@all grad = None if rank else 3") == "ranks 0-1: done"
+    assert session.evaluate("@all grad") == "rank 0: 3\nrank 1: None"
+
+
+def test_values_that_only_read_the_same_are_not_folded(debug):
+    session = debug(NESTED, break_at="@leaf")
+    session.wait_for_stops(2)
+    for template in ("[*range(80), {}]", "dict(optimizer=dict(params=dict(lr={})))", "[[[{{{}}}]]]"):
+        for context in ("repl", "watch"):
+            assert session.evaluate(f"@all {template.format('rank')}", context=context).endswith(DIFFERS)
+            assert session.evaluate(f"@all {template.format(7)}", context=context).startswith("ranks 0-1: ")
+    session.evaluate("@all ring = []; ring.append(ring)")
+    assert session.evaluate("@all ring").startswith("ranks 0-1: ")
