@@ -13,7 +13,7 @@ PLAIN_NAMES = [
     "tokenizer_name", "max_tokens", "pad_token", "--eos_token", "TOKENIZERS_PARALLELISM", "PWD", "OLDPWD",
     "PATH", "key", "--mm_use_im_start_end", "--mm_use_im_patch_token", "--text_key", "--json-key",
     "pad_token_id", "HF_TOKEN_PATH", "SSH_AUTH_SOCK", "num_key_value_heads", "--password-file",
-    "MASTER_PORT", "--forward_pass", "author", "max_new_token",
+    "MASTER_PORT", "--forward_pass", "author", "max_new_token", "--secret_size",
 ]  # fmt: skip
 
 
@@ -40,6 +40,7 @@ def test_training_words_are_not_secret(name):
         ("Authorization: Bearer abc", "Authorization: <hidden>"),
         ("https://me:a@bc@host/x?token=abc&n=1", "https://me:<hidden>@host/x?token=<hidden>&n=1"),
         ("--url=https://host/x?n=1&sig=abc", "--url=https://host/x?n=1&sig=<hidden>"),
+        ("sk-proj-a_" + "b1" * 12 + " sk-learn-baseline-run-2024", "<hidden> sk-learn-baseline-run-2024"),
         ("login failed for hf_" + "a" * 34, "login failed for <hidden>"),
         ("--pad_token '<pad>' max_tokens=5 token=True", "--pad_token '<pad>' max_tokens=5 token=True"),
     ],

@@ -29,8 +29,10 @@ _SECRET_TOKEN_WORDS = _SECRET_KEY_WORDS | _SECRET_LAST_WORDS | {
     "jupyter", "key", "login", "mlflow", "modelscope", "neptune", "oauth", "refresh", "security", "session",
     "slack", "vault",
 }  # fmt: skip
-# A name that ends like this says where a secret is, or whether to use one.
-_HARMLESS_LAST_WORDS = frozenset({"dir", "file", "folder", "path", "name", "helper", "env", "var"})
+# A name that ends like this says where a secret is, how large, or whether to use one.
+_HARMLESS_LAST_WORDS = frozenset({
+    "dir", "file", "folder", "path", "name", "helper", "env", "var", "size", "len", "length", "dim", "count",
+})  # fmt: skip
 _SWITCH_VALUES = frozenset({"true", "false", "yes", "no", "none", "null", ""})
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -47,7 +49,7 @@ _URL_LOGIN = re.compile(r"(?<=://)(?:(?P<user>[^\s/:@]{0,200}:)[^\s/]{1,500}|[^\
 _URL_SIGNATURE = re.compile(r"(?i)([?&](?:sig|signature|x-amz-signature|x-goog-signature|key)=)[^\s&\"']+")
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
-    r"|sk-[\w-]{20,}|xox[abp]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16})"
+    r"|sk-(?=[\w-]{0,200}[A-Za-z0-9]{16})[\w-]{20,}|xox[abp]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16})"
 )
 
 
