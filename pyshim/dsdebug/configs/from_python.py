@@ -122,9 +122,9 @@ def _string(node: ast.AST) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else "{}"
 
 
-def _prose(tree: ast.Module) -> set[int]:
+def _prose(tree: ast.Module, calls: Sequence[tuple[str, ast.Call]]) -> set[int]:
     """The ids of the nodes that only talk of commands: docstrings, help texts and messages."""
-    pending = [part for name, call in _calls(tree) if _SHOWS_TEXT.fullmatch(name) for part in call.args]
+    pending = [part for name, call in calls if _SHOWS_TEXT.fullmatch(name) for part in call.args]
     for node in ast.walk(tree):
         if (isinstance(node, ast.Expr) and not isinstance(node.value, ast.Call)) or (
             isinstance(node, ast.keyword) and node.arg in ("help", "choices", "epilog", "usage")
@@ -172,7 +172,7 @@ def _is_driver(tree: ast.Module) -> bool:
     starts = [call for name, call in calls if _STARTS_PROCESS.fullmatch(name)]
     if not starts:
         return False
-    trains, prose = any(map(_TRAINS.fullmatch, names)), _prose(tree)
+    trains, prose = any(map(_TRAINS.fullmatch, names)), _prose(tree, calls)
     sources: Sequence[ast.AST] = starts if trains and all(map(_says_what_it_runs, starts)) else [tree]
     lines = _command_lines(node for source in sources for node in ast.walk(source) if id(node) not in prose)
     if any(map(_LAUNCH_LINE.search, lines)):

@@ -48,8 +48,8 @@ def read(tensor: Any, start: int, stop: int) -> list[Any]:
 
 def checksum(tensor: Any, count: int, total: int) -> int:
     """Carries a CRC on over its first `count` values."""
-    size = min(count, tensor.numel())
-    for start in range(0, size, step := _CPU_PIECE if tensor.is_cpu else _DEVICE_PIECE):
+    size, step = min(count, tensor.numel()), _piece_size(tensor)
+    for start in range(0, size, step):
         piece = _piece(tensor, start, min(size, start + step)).resolve_conj().resolve_neg().cpu().contiguous()
         total = zlib.crc32(ctypes.string_at(piece.data_ptr(), piece.numel() * piece.element_size()), total)
     return total
@@ -77,9 +77,13 @@ def _pieces(tensor: Any, deadline: float) -> Iterator[tuple[int, Any]]:
         is_late = time.monotonic() >= deadline
         if is_late and start:
             return
-        step = ALWAYS_SCANNED if is_late else _CPU_PIECE if tensor.is_cpu else _DEVICE_PIECE
+        step = ALWAYS_SCANNED if is_late else _piece_size(tensor)
         yield start, _piece(tensor, start, min(size, start + step))
         start += step
+
+
+def _piece_size(tensor: Any) -> int:
+    return _CPU_PIECE if tensor.is_cpu else _DEVICE_PIECE
 
 
 def _piece(tensor: Any, start: int, stop: int) -> Any:
