@@ -35,7 +35,8 @@ test("F5 runs the open file with no launch.json, and its failure is reported as 
   const link = page.locator(".part.editor .detected-link", { hasText: /train\.py/ }).first();
   await expect(link).toBeVisible();
   await editor.screenshot("report");
-  await link.click({ modifiers: ["Control"] });
+  // Under Ctrl the editor draws the link anew, and Playwright would hold back a click on the new element.
+  await link.click({ modifiers: ["Control"], force: true });
   await expect(page.locator(".tab.active")).toContainText("train.py");
   await expect(editor.statusBar).toContainText(`Ln ${editor.lineOf("train.py", "@raise")},`);
 });
